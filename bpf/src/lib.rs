@@ -1,0 +1,1 @@
+//! The BPF instruction set, objects and reference interpreter.

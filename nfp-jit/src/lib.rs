@@ -1,0 +1,1 @@
+//! An optimizing compiler from verified BPF to NFP microcode.

@@ -1,0 +1,1 @@
+//! The NFP microengine: encoding, assembler, disassembler and simulator.

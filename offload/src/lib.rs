@@ -1,0 +1,1 @@
+//! What the Linux nfp driver does with a BPF program, and rewrites that suit it.

@@ -1,0 +1,3 @@
+//! The `xdpfit` command line.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The corpus, program generators and file-test harness that tests and benchmarks share.

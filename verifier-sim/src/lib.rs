@@ -1,0 +1,1 @@
+//! Kernel-style BPF verification and zero-extension marks.

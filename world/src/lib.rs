@@ -1,0 +1,1 @@
+//! The packet and maps that an XDP program acts on.

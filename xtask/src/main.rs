@@ -1,0 +1,3 @@
+//! Set-up, regeneration and benchmarks.
+
+fn main() {}
