@@ -1,1 +1,19 @@
 //! The BPF instruction set, objects and reference interpreter.
+//!
+//! Everything downstream works on a [`Program`]: decoded instructions, linked as libbpf would link
+//! them, with the maps, functions and source lines that they refer to.
+
+mod code;
+mod encoding;
+mod helper;
+mod insn;
+mod ops;
+mod program;
+mod text;
+
+pub use code::{Code, CodeError};
+pub use helper::Helper;
+pub use insn::{Insn, Operand, Reg, Slot};
+pub use ops::{AluOp, AtomicOp, ByteOrder, Cond, Size, Width};
+pub use program::{Function, Linkage, Origin, Param, Program, SourceLine, Unresolved, UnresolvedKind};
+pub use xdpfit_world::{MapDef, MapId, MapKind, ProgramKind};
