@@ -1,1 +1,14 @@
-//! The NFP microengine: encoding, assembler, disassembler and simulator.
+//! The NFP-4000/6000 microengine, as an offloaded BPF program sees it.
+//!
+//! [`Insn`] is one instruction, [`Image`] a program as a card receives it, and [`Profile`] what one
+//! firmware offers. [`abi`] holds what every firmware has in common. `docs/hardware.md` lists the
+//! facts that this crate relies on, and how well each is known.
+
+pub mod abi;
+mod image;
+mod insn;
+pub mod profile;
+
+pub use image::{Image, ImageError, PADDING_WORDS};
+pub use insn::*;
+pub use profile::{Profile, ProfileError};
