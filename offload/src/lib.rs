@@ -1,1 +1,5 @@
 //! What the Linux nfp driver does with a BPF program, and rewrites that suit it.
+
+mod rule;
+
+pub use rule::{Effect, Finding, Rule};
