@@ -1,1 +1,10 @@
-//! Loading, attaching and operating XDP programs.
+//! Everything that calls the kernel: loading, attaching and operating XDP programs, and test runs.
+
+mod btf;
+mod error;
+mod instance;
+mod sys;
+mod test_run;
+
+pub use error::{Error, Refusal};
+pub use test_run::{Outcome, TestRun};
