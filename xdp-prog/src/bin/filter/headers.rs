@@ -1,0 +1,141 @@
+//! Walks from the Ethernet header to the payload.
+//!
+//! Each function returns `None` for headers that are cut short, impossible, or nested more deeply than it
+//! follows. The filter drops those, since passing them would be a way around its rules.
+
+use xdp_prog::Cursor;
+
+use crate::layout::{TCP, UDP};
+
+// Loops use half-open ranges: an inclusive one costs a dozen instructions more.
+const MAX_VLAN_TAGS: u32 = 4;
+const MAX_EXTENSION_HEADERS: u32 = 6;
+
+const ETHER_TYPE_IPV4: u16 = 0x0800;
+const ETHER_TYPE_IPV6: u16 = 0x86dd;
+const ETHER_TYPE_VLAN: u16 = 0x8100;
+const ETHER_TYPE_SERVICE_VLAN: u16 = 0x88a8;
+
+const HOP_BY_HOP: u8 = 0;
+const ROUTING: u8 = 43;
+const FRAGMENT: u8 = 44;
+const AUTHENTICATION: u8 = 51;
+const NO_NEXT_HEADER: u8 = 59;
+const DESTINATION_OPTIONS: u8 = 60;
+
+/// The bytes of an IPv6 address, or of an IPv4 address mapped into `::ffff:0:0/96`. They are held as words
+/// because a card needs its keys aligned.
+pub type Address = [u32; 4];
+
+pub enum Network {
+    /// The protocol of a fragment other than the first is "no next header": it is all payload.
+    Ip {
+        source: Address,
+        protocol: u8,
+    },
+    Other,
+}
+
+#[derive(Clone, Copy)]
+pub enum Transport {
+    Ports { source: u16, destination: u16 },
+    Other,
+}
+
+/// Moves past Ethernet, VLAN tags and IP.
+#[inline(always)]
+pub fn network(cursor: &mut Cursor) -> Option<Network> {
+    match ethernet(cursor)? {
+        ETHER_TYPE_IPV4 => ipv4(cursor),
+        ETHER_TYPE_IPV6 => ipv6(cursor),
+        _ => Some(Network::Other),
+    }
+}
+
+/// Moves past a TCP or UDP header.
+#[inline(always)]
+pub fn transport(cursor: &mut Cursor, protocol: u8) -> Option<Transport> {
+    if protocol != TCP && protocol != UDP {
+        return Some(Transport::Other);
+    }
+    // The first eight bytes are all of UDP's header, and both protocols begin with the ports.
+    let start = cursor.take::<8>()?;
+    let ports = Transport::Ports { source: big_endian(start, 0), destination: big_endian(start, 2) };
+    if protocol == TCP {
+        let rest = cursor.take::<12>()?;
+        skip_options(cursor, rest[4] >> 4)?;
+    }
+    Some(ports)
+}
+
+#[inline(always)]
+fn ethernet(cursor: &mut Cursor) -> Option<u16> {
+    cursor.take::<10>()?;
+    // The last four bytes of the Ethernet header end in a type, just as each tag does.
+    for _ in 0..MAX_VLAN_TAGS + 1 {
+        let ether_type = big_endian(cursor.take::<4>()?, 2);
+        if ether_type != ETHER_TYPE_VLAN && ether_type != ETHER_TYPE_SERVICE_VLAN {
+            return Some(ether_type);
+        }
+    }
+    None
+}
+
+#[inline(always)]
+fn ipv4(cursor: &mut Cursor) -> Option<Network> {
+    let header = cursor.take::<20>()?;
+    let source = [0, 0, 0xffff_u32.to_be(), word(header, 12)];
+    let is_later_fragment = big_endian(header, 6) & 0x1fff != 0;
+    let protocol = if is_later_fragment { NO_NEXT_HEADER } else { header[9] };
+    skip_options(cursor, header[0] & 0xf)?;
+    Some(Network::Ip { source, protocol })
+}
+
+#[inline(always)]
+fn ipv6(cursor: &mut Cursor) -> Option<Network> {
+    let header = cursor.take::<40>()?;
+    let source = [word(header, 8), word(header, 12), word(header, 16), word(header, 20)];
+    Some(Network::Ip { source, protocol: extension_headers(cursor, header[6])? })
+}
+
+#[inline(always)]
+fn extension_headers(cursor: &mut Cursor, mut protocol: u8) -> Option<u8> {
+    for _ in 0..MAX_EXTENSION_HEADERS + 1 {
+        if !matches!(protocol, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
+            return Some(protocol);
+        }
+        let extension = cursor.take::<8>()?;
+        let length = usize::from(extension[1]);
+        let rest = match protocol {
+            FRAGMENT if big_endian(extension, 2) & 0xfff8 != 0 => return Some(NO_NEXT_HEADER),
+            FRAGMENT => 0,
+            AUTHENTICATION => length * 4,
+            _ => length * 8,
+        };
+        protocol = extension[0];
+        cursor.skip(rest)?;
+    }
+    None
+}
+
+/// IPv4 and TCP both give their header's length in 32-bit words, of which five are fixed.
+#[inline(always)]
+fn skip_options(cursor: &mut Cursor, header_words: u8) -> Option<()> {
+    cursor.skip(usize::from(header_words.checked_sub(5)?) * 4)
+}
+
+#[inline(always)]
+fn big_endian(header: &[u8], offset: usize) -> u16 {
+    u16::from_be_bytes(field(header, offset))
+}
+
+#[inline(always)]
+fn word(header: &[u8], offset: usize) -> u32 {
+    u32::from_ne_bytes(field(header, offset))
+}
+
+/// Offsets are constants, so the checks compile to nothing.
+#[inline(always)]
+fn field<const N: usize>(header: &[u8], offset: usize) -> [u8; N] {
+    *header[offset..].first_chunk().unwrap()
+}
