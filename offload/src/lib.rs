@@ -1,5 +1,19 @@
 //! What the Linux nfp driver does with a BPF program, and rewrites that suit it.
+//!
+//! [`assess`] gives the driver's verdict, every [`Rule`] that a program breaks, and the length of the image.
+//! It is a model of the driver, made by observing it, and emits no microcode. `docs/driver.md` describes
+//! the behaviour that it models.
 
-mod rule;
+mod assess;
+mod cost;
+mod flow;
+mod frames;
+mod observe;
+mod plan;
+mod rules;
+mod strategy;
 
-pub use rule::{Effect, Finding, Rule};
+pub use assess::{Assessment, assess};
+pub use cost::DriverSize;
+pub use rules::maps::MapUse;
+pub use rules::{Effect, Finding, Rule};

@@ -1,5 +1,13 @@
 //! The reasons for which a program does not work on a card, each with a stable code.
 
+pub(crate) mod frame_pointer;
+pub(crate) mod instructions;
+pub(crate) mod maps;
+pub(crate) mod translation;
+pub(crate) mod visits;
+pub(crate) mod wrong_code;
+
+use std::collections::BTreeMap;
 use std::fmt;
 
 use xdpfit_bpf::{MapId, Slot};
@@ -141,20 +149,6 @@ pub struct Finding {
     pub message: String,
 }
 
-impl Finding {
-    pub(crate) fn at(slot: Slot, rule: Rule, message: impl Into<String>) -> Self {
-        Self { slot: Some(slot), ..Self::general(rule, message) }
-    }
-
-    pub(crate) fn general(rule: Rule, message: impl Into<String>) -> Self {
-        Self { rule, slot: None, map: None, message: message.into() }
-    }
-
-    pub(crate) fn about(self, map: MapId) -> Self {
-        Self { map: Some(map), ..self }
-    }
-}
-
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.rule.code())?;
@@ -162,5 +156,30 @@ impl fmt::Display for Finding {
             write!(f, " at {slot}")?;
         }
         write!(f, ": {}", self.message)
+    }
+}
+
+/// The findings so far. A rule is reported once for each place, however many paths break it there.
+#[derive(Debug, Default)]
+pub(crate) struct Findings(BTreeMap<(Option<Slot>, Rule, Option<MapId>), String>);
+
+impl Findings {
+    pub(crate) fn add(
+        &mut self,
+        slot: Option<Slot>,
+        rule: Rule,
+        map: Option<MapId>,
+        message: impl fmt::Display,
+    ) {
+        self.0.entry((slot, rule, map)).or_insert_with(|| message.to_string());
+    }
+
+    pub(crate) fn at(&mut self, slot: Slot, rule: Rule, message: impl fmt::Display) {
+        self.add(Some(slot), rule, None, message);
+    }
+
+    /// Those of the whole program first, then by slot.
+    pub(crate) fn into_sorted(self) -> Vec<Finding> {
+        self.0.into_iter().map(|((slot, rule, map), message)| Finding { rule, slot, map, message }).collect()
     }
 }
