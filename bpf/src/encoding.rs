@@ -32,9 +32,11 @@ const OPCODE_EXIT: u8 = 0x95;
 
 // What the source field of a wide load or a call says about the immediate.
 pub(crate) const PSEUDO_CALL: u8 = 1;
+pub(crate) const PSEUDO_KFUNC_CALL: u8 = 2;
+pub(crate) const PSEUDO_BTF_ID: u8 = 3;
 pub(crate) const PSEUDO_FUNC: u8 = 4;
-const PSEUDO_MAP_IDX: u8 = 5;
-const PSEUDO_MAP_IDX_VALUE: u8 = 6;
+pub(crate) const PSEUDO_MAP_IDX: u8 = 5;
+pub(crate) const PSEUDO_MAP_IDX_VALUE: u8 = 6;
 
 /// The fields of one slot.
 #[derive(Clone, Copy, Default)]

@@ -7,13 +7,18 @@ mod code;
 mod encoding;
 mod helper;
 mod insn;
+mod interpreter;
+mod object;
 mod ops;
 mod program;
 mod text;
 
+pub use self::object::{Object, ObjectError};
 pub use code::{Code, CodeError};
 pub use helper::Helper;
 pub use insn::{Insn, Operand, Reg, Slot};
+pub use interpreter::{Fault, FaultKind, Interpreter, interpret};
 pub use ops::{AluOp, AtomicOp, ByteOrder, Cond, Size, Width};
 pub use program::{Function, Linkage, Origin, Param, Program, SourceLine, Unresolved, UnresolvedKind};
+pub use text::TextError;
 pub use xdpfit_world::{MapDef, MapId, MapKind, ProgramKind};

@@ -119,6 +119,16 @@ impl Maps {
         &self.maps[map.index()].def
     }
 
+    /// Whether there is such a map.
+    pub fn contains(&self, map: MapId) -> bool {
+        map.index() < self.maps.len()
+    }
+
+    /// Whether `handle` names a value. One that was rebuilt from a program's pointer may not.
+    pub fn holds(&self, handle: ValueHandle) -> bool {
+        self.maps.get(handle.map.index()).is_some_and(|map| map.range(handle.cell).end <= map.cells.len())
+    }
+
     /// The map with this name.
     pub fn find(&self, name: &str) -> Option<MapId> {
         self.defs().find(|(_, def)| def.name == name).map(|(id, _)| id)
