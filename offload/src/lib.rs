@@ -8,6 +8,7 @@ mod assess;
 mod cost;
 mod flow;
 mod frames;
+mod guide;
 mod observe;
 mod plan;
 mod rules;
@@ -15,5 +16,6 @@ mod strategy;
 
 pub use assess::{Assessment, assess};
 pub use cost::DriverSize;
+pub use guide::Guide;
 pub use rules::maps::MapUse;
 pub use rules::{Effect, Finding, Rule};

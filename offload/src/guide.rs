@@ -1,0 +1,101 @@
+//! For each rule, why it exists, how to mend a program, and an example.
+//!
+//! The text is in `guide/*.toml`. An example is BPF text written as a diff: the `-` lines belong only to the
+//! program that breaks the rule, and the `+` lines only to the mended one. Tests put both through the model
+//! and the real driver.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+use xdpfit_bpf::{Insn, Program};
+use xdpfit_nfp::Profile;
+
+use crate::{Finding, Rule};
+
+static GUIDES: LazyLock<HashMap<String, Guide>> = LazyLock::new(|| {
+    let text = concat!(
+        include_str!("../guide/instructions.toml"),
+        include_str!("../guide/memory.toml"),
+        include_str!("../guide/calls.toml"),
+        include_str!("../guide/maps.toml"),
+        include_str!("../guide/limits.toml"),
+        include_str!("../guide/wrong-code.toml"),
+    );
+    toml::from_str(text).expect("the guide is well-formed")
+});
+
+/// What a user needs to know about one [`Rule`].
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Guide {
+    /// What the driver does, and why.
+    pub why: String,
+    /// How a program is mended, in any language.
+    pub fix: String,
+    /// What to write in C, unless no compiler emits such code or there is nothing to add.
+    pub c: Option<String>,
+    /// The same for Rust and aya.
+    pub rust: Option<String>,
+    example: String,
+    /// The built-in profile that the example needs.
+    target: Option<String>,
+    /// The code store that the example needs.
+    code_store: Option<usize>,
+    #[serde(default)]
+    cases: Vec<Case>,
+}
+
+/// A fix for particular helpers or types of map.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Case {
+    names: Vec<String>,
+    fix: String,
+}
+
+impl Guide {
+    /// The BPF text of a program that breaks the rule.
+    pub fn faulty_example(&self) -> String {
+        self.example_without('+')
+    }
+
+    /// The BPF text of the same program, mended.
+    pub fn mended_example(&self) -> String {
+        self.example_without('-')
+    }
+
+    /// The firmware that the examples are meant for.
+    pub fn example_profile(&self) -> Profile {
+        let mut profile = self.target.as_deref().and_then(Profile::built_in).unwrap_or_default();
+        profile.code_store = self.code_store.unwrap_or(profile.code_store);
+        profile
+    }
+
+    fn example_without(&self, mark: char) -> String {
+        let lines = self.example.split_inclusive('\n');
+        lines.filter(|line| !line.starts_with(mark)).map(|line| &line["- ".len()..]).collect()
+    }
+}
+
+impl Rule {
+    /// Why the rule exists, and how to mend a program that breaks it.
+    pub fn guide(self) -> &'static Guide {
+        &GUIDES[self.code()]
+    }
+}
+
+impl Finding {
+    /// The usual way round it, for the helper or the type of map in question if there is a special one.
+    pub fn fix(&self, program: &Program) -> &'static str {
+        let subject = match (self.map, self.slot.and_then(|slot| program.code.get(slot))) {
+            (Some(map), _) => program.maps.get(map.index()).map(|map| map.kind.to_string()),
+            (None, Some(Insn::CallHelper { helper })) => helper.name().map(str::to_owned),
+            (None, _) => None,
+        };
+        let guide = self.rule.guide();
+        let case = subject.and_then(|subject| guide.cases.iter().find(|case| case.names.contains(&subject)));
+        case.map_or(&guide.fix, |case| &case.fix)
+    }
+}
