@@ -4,6 +4,8 @@
 
 use std::ops::Range;
 
+use xdpfit_world::{MapDef, MapId, MapKind};
+
 use crate::{Gpr, LmIndex, Reg};
 
 /// The register numbers, in each bank, that a program may write. The rest are the firmware's.
@@ -14,6 +16,8 @@ pub const PRESERVED_GPRS: Range<u8> = 12..20;
 pub const PROGRAM_XFERS: Range<u8> = 0..32;
 /// The one signal that is known to be free.
 pub const SIGNAL: u8 = 1;
+/// The signals that are known not to be.
+pub(crate) const FIRMWARE_SIGNALS: Range<u8> = 8..15;
 
 /// On entry, the local-memory byte address of the stack, which extends upward. At a helper call it
 /// must be the base of a frame.
@@ -33,6 +37,29 @@ pub const EVENT_DATA_KIND: Gpr = Gpr::a(1);
 /// call. Arguments must be in both banks, and the result comes back in both.
 pub const fn helper_gprs(register: u8) -> [u8; 2] {
     [2 * register, 2 * register + 1]
+}
+
+/// The number by which an image names `map`, one of an object's maps `defs`.
+///
+/// Tables are numbered from 1 in declaration order, as the firmware numbers them. Perf event arrays stay
+/// on the host; their ids are the kernel's to give, and are taken to count from 1 as well. Global data has none.
+pub fn map_number(defs: &[MapDef], map: MapId) -> Option<u32> {
+    let sequence = numbering(defs.get(map.index())?)?;
+    Some(defs[..=map.index()].iter().filter(|def| numbering(def) == Some(sequence)).count() as u32)
+}
+
+/// The two sequences of map numbers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Numbering {
+    Tables,
+    EventArrays,
+}
+
+pub(crate) fn numbering(def: &MapDef) -> Option<Numbering> {
+    match def.kind {
+        MapKind::PERF_EVENT_ARRAY => Some(Numbering::EventArrays),
+        _ => def.data.is_none().then_some(Numbering::Tables),
+    }
 }
 
 /// Equals [`STACK_BASE`] on entry, and points at the key for a map helper.
@@ -125,4 +152,11 @@ pub enum PointerKind {
     Stack = 6,
     /// In the packet.
     Packet = 8,
+}
+
+impl PointerKind {
+    pub(crate) fn from_number(number: u32) -> Option<PointerKind> {
+        let kinds = [PointerKind::Null, PointerKind::MapValue, PointerKind::Stack, PointerKind::Packet];
+        kinds.into_iter().find(|&kind| kind as u32 == number)
+    }
 }

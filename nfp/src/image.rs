@@ -70,6 +70,12 @@ impl Image {
         self.words.iter().flat_map(|word| word.to_le_bytes()).collect()
     }
 
+    /// The words before the padding, unless that is missing.
+    pub(crate) fn before_padding(&self) -> Option<&[u64]> {
+        let (body, padding) = self.words.split_last_chunk::<PADDING_WORDS>()?;
+        padding.iter().all(|&word| word & INSTRUCTION_MASK == Insn::NOP.encode()).then_some(body)
+    }
+
     /// Every word, padding included. Their number is the program's size.
     pub fn words(&self) -> &[u64] {
         &self.words

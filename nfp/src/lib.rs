@@ -5,10 +5,15 @@
 //! facts that this crate relies on, and how well each is known.
 
 pub mod abi;
+pub mod gnu;
+pub mod hazard;
 mod image;
 mod insn;
 pub mod profile;
+pub mod sim;
 
+pub use hazard::{Hazard, Trust, Violation};
 pub use image::{Image, ImageError, PADDING_WORDS};
 pub use insn::*;
 pub use profile::{Profile, ProfileError};
+pub use sim::Simulator;

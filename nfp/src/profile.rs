@@ -3,6 +3,7 @@
 //! A profile is a TOML document with a `version`. Whatever it leaves out is as in the default profile.
 
 use serde::Deserialize;
+use xdpfit_world::Room;
 
 use crate::Address;
 
@@ -139,13 +140,6 @@ pub struct HeadLimits {
     pub guaranteed_shrink: u32,
 }
 
-impl HeadLimits {
-    /// The highest offset at which a packet can arrive, given the guarantees.
-    pub fn arrival_offset(&self) -> u32 {
-        self.max_offset.saturating_sub(self.guaranteed_shrink)
-    }
-}
-
 /// The maps that the firmware can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -253,6 +247,17 @@ impl Profile {
         let profile =
             Profile { name: header.name.unwrap_or_else(|| "custom".to_owned()), ..toml::from_str(text)? };
         profile.impossibility().map_or(Ok(profile), |reason| Err(ProfileError::Impossible(reason)))
+    }
+
+    /// Where the firmware places a packet, and how far its ends may move.
+    pub fn room(&self) -> Room {
+        let head = &self.adjust_head;
+        Room {
+            arrival: head.max_offset.saturating_sub(head.guaranteed_shrink) as usize,
+            min_start: head.min_offset as usize,
+            max_start: head.max_offset as usize,
+            max_end: None,
+        }
     }
 
     /// The firmware's entry points: the done address, then the helpers.

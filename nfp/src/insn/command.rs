@@ -118,3 +118,84 @@ pub const fn count_override(count: u8) -> u32 {
 pub const fn add_imm_override(addend: u16, wide: bool) -> u32 {
     (addend as u32) << 16 | if wide { 0xc90 } else { 0x890 }
 }
+
+/// The order of a word's bytes in memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ByteOrder {
+    Big,
+    Little,
+}
+
+/// What a command does to memory, once its overrides are applied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Request {
+    Read {
+        bytes: u8,
+        order: ByteOrder,
+    },
+    Write {
+        bytes: u8,
+        order: ByteOrder,
+    },
+    /// Adds the constant, or else transfer registers, to a counter.
+    Add {
+        bytes: u8,
+        constant: Option<u16>,
+    },
+}
+
+impl Request {
+    pub(crate) fn bytes(self) -> usize {
+        let (Request::Read { bytes, .. } | Request::Write { bytes, .. } | Request::Add { bytes, .. }) = self;
+        bytes.into()
+    }
+
+    /// How many transfer registers it fills or drains.
+    pub(crate) fn xfers(self) -> usize {
+        if let Request::Add { constant: Some(_), .. } = self { 0 } else { self.bytes().div_ceil(4) }
+    }
+}
+
+const OVERRIDE_LENGTH: u32 = 1 << 7;
+const OVERRIDE_LENGTH_FIELD: u32 = 0x1f << 8;
+const OVERRIDE_IMMEDIATE: u32 = 2 << 3;
+const OVERRIDE_CONTROL: u32 = 0x7fff;
+
+impl Command {
+    /// The bits of the previous result that an `indirect_ref` command looks at.
+    pub(crate) fn heeded_overrides(overrides: u32) -> u32 {
+        OVERRIDE_CONTROL | if overrides & OVERRIDE_IMMEDIATE != 0 { 0xffff_0000 } else { 0 }
+    }
+
+    /// What it does after `overrides`, if it is one of the operations that [`Operation`] names.
+    pub(crate) fn request(self, overrides: u32) -> Option<Request> {
+        let constant = match overrides & OVERRIDE_CONTROL & !(OVERRIDE_LENGTH | OVERRIDE_LENGTH_FIELD) {
+            0 => None,
+            OVERRIDE_IMMEDIATE => Some((overrides >> 16) as u16),
+            _ => return None,
+        };
+        let count = match overrides & OVERRIDE_LENGTH {
+            0 => self.count,
+            _ => ((overrides & OVERRIDE_LENGTH_FIELD) >> 8) as u8 + 1,
+        };
+        Some(match (self.operation, count, constant) {
+            (Operation::READ32, _, None) => Request::Read { bytes: 4 * count, order: ByteOrder::Big },
+            (Operation::READ32_SWAP, _, None) => Request::Read { bytes: 4 * count, order: ByteOrder::Little },
+            (Operation::READ8, _, None) => Request::Read { bytes: count, order: ByteOrder::Big },
+            (Operation::WRITE32, _, None) => Request::Write { bytes: 4 * count, order: ByteOrder::Big },
+            (Operation::WRITE32_SWAP, _, None) => {
+                Request::Write { bytes: 4 * count, order: ByteOrder::Little }
+            }
+            (Operation::WRITE8, _, None) => Request::Write { bytes: count, order: ByteOrder::Big },
+            (Operation::WRITE8_SWAP, _, None) => Request::Write { bytes: count, order: ByteOrder::Little },
+            // In an addition the length field is not a count: bit 2 selects 64 bits, and bit 3 the constant.
+            (Operation::ADD, 1, None) | (Operation::ADD_IMM, 9, Some(_)) => {
+                Request::Add { bytes: 4, constant }
+            }
+            (Operation::ADD, 5, None) | (Operation::ADD_IMM, 13, Some(_)) => {
+                Request::Add { bytes: 8, constant }
+            }
+            _ => return None,
+        })
+    }
+}

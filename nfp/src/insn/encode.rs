@@ -275,7 +275,7 @@ fn encode_context_swap(wake: Wake, resume: Option<Address>) -> Encoded {
         Wake::All(signals) => context_swap::SIGNALS.put(signals),
         Wake::Any(signals) => context_swap::SIGNALS.put(signals) | context_swap::ANY.put(true),
         Wake::Voluntary => context_swap::SIGNALS.put(1u8),
-        Wake::Kill => context_swap::ANY.put(true),
+        Wake::Kill => 0,
         Wake::Breakpoint => context_swap::BREAKPOINT.put(true),
         Wake::Preset => context_swap::NO_LOAD.put(true),
     };

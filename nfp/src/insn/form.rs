@@ -118,6 +118,13 @@ coded! {
     }
 }
 
+impl AluOp {
+    /// Whether assembly writes it as an instruction of its own, rather than as an operator of `alu`.
+    pub(crate) fn is_mnemonic(self) -> bool {
+        self.name().starts_with(|first: char| first.is_ascii_lowercase())
+    }
+}
+
 coded! {
     /// How `alu_shf` combines its left operand a with the shifted right operand b.
     ShiftOp {
@@ -321,6 +328,10 @@ impl Csr {
     pub const XFER_INDEX: Csr = Csr(0x074);
     /// Sets [`Csr::XFER_INDEX`] and [`Csr::BYTE_INDEX`] at once.
     pub const XFER_AND_BYTE_INDEX: Csr = Csr(0x0f4);
+    /// Has the number of the running context in bits 2:0.
+    pub const CONTEXT_STATUS: Csr = Csr(0x044);
+    /// Where the next-neighbour ring is read.
+    pub const NEIGHBOUR_GET: Csr = Csr(0x084);
     /// The state of the CRC unit.
     pub const CRC_REMAINDER: Csr = Csr(0x140);
     /// A pseudo-random number.

@@ -11,6 +11,7 @@ mod form;
 pub(crate) mod layout;
 pub(crate) mod operand;
 
+pub(crate) use command::{ByteOrder, Request};
 pub use command::{Command, CommandAddress, Completion, Operation, add_imm_override, count_override};
 pub use encode::EncodeError;
 pub use form::{
@@ -139,6 +140,13 @@ impl Insn {
         let mut form = self.form;
         *form.target_mut().ok_or(EncodeError::Option("a target"))? = target;
         Insn::new(form)
+    }
+
+    /// Whether it is a branch that is decided at another stage of the pipeline than is known to be safe.
+    pub(crate) fn has_unusual_stage(self) -> bool {
+        let stage = |word| layout::branch::STAGE.get(word);
+        matches!(self.form, Form::Branch { .. })
+            && Insn::new(self.form).is_ok_and(|usual| stage(usual.word) != stage(self.word))
     }
 
     fn has_no_cc_bit(self) -> bool {

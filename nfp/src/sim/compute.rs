@@ -1,0 +1,216 @@
+//! The instructions that stay inside the core: the ALU, the shifter, the multiplier and the CSRs.
+
+use xdpfit_world::World;
+
+use super::bits::{Bits, Flags};
+use super::fault::Problem;
+use super::machine::{CONTEXT, Machine};
+use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, Insn, MulWidth, Profile, Shift, ShiftOp, Trust};
+
+const ONE: Bits = Bits::known(1);
+
+impl Machine {
+    /// Executes an instruction that is neither a branch nor a command.
+    #[inline]
+    pub(super) fn compute(
+        &mut self,
+        insn: &Insn,
+        world: &mut World,
+        profile: &Profile,
+        trust: Trust,
+    ) -> Result<(), Problem> {
+        let inferred = |bits: Bits| if trust == Trust::Inferred { bits } else { Bits::JUNK };
+        let (dest, result, flags) = match insn.form() {
+            Form::Alu { dest, left, op, right } => {
+                let (left, right) = (self.read(left)?, self.read(right)?);
+                let (result, flags) = self.alu(left, op, right, trust)?;
+                self.shared.previous_left = left;
+                (dest, result, Some(flags))
+            }
+            Form::AluShift { dest, left, op, right, shift } => {
+                let (left, right) = (self.read(left)?, self.read(right)?);
+                let result = combine(left, op, self.shifted(right, shift));
+                self.shared.previous_left = left;
+                (dest, result, Some(Flags::logical(result)))
+            }
+            Form::DoubleShift { dest, high, low, amount } => {
+                let (high, low) = (self.read(high)?, self.read(low)?);
+                let result = match self.amount(amount) {
+                    Some(0) => inferred(low),
+                    Some(amount) => high.funnel(low, amount),
+                    None => Bits::JUNK,
+                };
+                (dest, result, Some(Flags::logical(inferred(result))))
+            }
+            Form::ArithmeticShift { dest, source, amount } => {
+                let source = self.read(source)?;
+                let fill = self.shared.previous_result.map(|bits| (bits as i32 >> 31) as u32);
+                let result = self.amount(amount).map_or(Bits::JUNK, |amount| fill.funnel(source, amount));
+                (dest, result, Some(Flags::logical(inferred(result))))
+            }
+            Form::ByteAlign { dest, source, big_endian } => {
+                let source = self.read(source)?;
+                let previous = std::mem::replace(&mut self.shared.previous_aligned, source);
+                let result = match self.shared.byte_index.defined_under(3) {
+                    Some(byte) if big_endian => previous.funnel(source, 32 - 8 * byte),
+                    Some(byte) => inferred(source.funnel(previous, 8 * byte)),
+                    None => Bits::JUNK,
+                };
+                (dest, result, Some(Flags::logical(inferred(result))))
+            }
+            Form::Immed { dest, value, kind } => {
+                let (bits, mask) = kind.place(value);
+                let result = match kind {
+                    ImmedKind::Load { .. } => self.shared.csr_value.take().unwrap_or(Bits::known(bits)),
+                    _ => self.read_back(dest)?.merge(Bits::known(bits), mask),
+                };
+                (dest, result, None)
+            }
+            Form::LoadField { dest, bytes, source, shift, clear, load_cc } => {
+                let source = self.read(source)?;
+                let others = if clear { Bits::ZERO } else { self.read_back(dest)? };
+                let mask =
+                    u32::from_le_bytes([1, 2, 4, 8].map(|byte| if bytes & byte != 0 { 0xff } else { 0 }));
+                let result = others.merge(self.shifted(source, shift), mask);
+                (dest, result, load_cc.then_some(Flags::logical(result)))
+            }
+            Form::MulStep { left, right, width, step } if step == width.steps() => {
+                self.shared.product = multiply(self.read(left)?, self.read(right)?, width);
+                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+            }
+            Form::MulResult { dest, high, .. } => {
+                (dest, self.shared.product[usize::from(high)], Some(Flags::JUNK))
+            }
+            Form::CsrRead { csr } => {
+                self.shared.csr_value = Some(self.read_csr(csr, world, profile)?);
+                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+            }
+            Form::CsrWrite { csr, source } => {
+                let bits = self.read(source)?;
+                self.write_csr(csr, bits);
+                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+            }
+            // The earlier steps of a multiplication leave nothing that a program can see.
+            _ => (Dest::Discard, Bits::JUNK, Some(Flags::JUNK)),
+        };
+        if let Some(flags) = flags
+            && !insn.no_cc()
+        {
+            self.shared.flags = flags;
+        }
+        self.shared.previous_result = result;
+        self.write(dest, result)
+    }
+
+    #[inline]
+    fn alu(&self, a: Bits, op: AluOp, b: Bits, trust: Trust) -> Result<(Bits, Flags), Problem> {
+        let logical = |result| (result, Flags::logical(result));
+        let carry = self.shared.flags.carry;
+        let is_inferred = trust == Trust::Inferred;
+        Ok(match op {
+            AluOp::B => logical(b),
+            AluOp::NotB => logical(!b),
+            AluOp::And => logical(a & b),
+            AluOp::NotAnd => logical(!a & b),
+            AluOp::AndNot => logical(a & !b),
+            AluOp::Or => logical(a | b),
+            AluOp::Xor => logical(a ^ b),
+            AluOp::Add => a.add_with_carry(b, Bits::ZERO),
+            AluOp::Add8 => a.add_with_carry(b & Bits::known(0xff), Bits::ZERO),
+            AluOp::Add16 => a.add_with_carry(b & Bits::known(0xffff), Bits::ZERO),
+            AluOp::AddCarry => a.add_with_carry(b, carry),
+            AluOp::Sub => a.add_with_carry(!b, ONE),
+            AluOp::ReverseSub => b.add_with_carry(!a, ONE),
+            AluOp::SubCarry => {
+                let (result, flags) = a.add_with_carry(!b, carry);
+                (result, Flags { zero_is_valid: is_inferred, ..flags })
+            }
+            AluOp::FindFirstSet => {
+                // With several bits set, that the lowest is found is an inference.
+                let found = b.defined().filter(|&bits| bits.is_power_of_two() || bits != 0 && is_inferred);
+                let zero_only = match b.is_zero() {
+                    Some(true) => Bits::ZERO,
+                    Some(false) => Bits { value: 1, undefined: !1 },
+                    None => Bits::JUNK,
+                };
+                (
+                    found.map_or(Bits::JUNK, |bits| Bits::known(bits.trailing_zeros())),
+                    Flags::logical(zero_only),
+                )
+            }
+            AluOp::PopCount1 | AluOp::PopCount2 => logical(Bits::JUNK),
+            AluOp::PopCount3 => {
+                (b.defined().map_or(Bits::JUNK, |bits| Bits::known(bits.count_ones())), Flags::JUNK)
+            }
+            AluOp::Crc => (b, if is_inferred { Flags::logical(b) } else { Flags::JUNK }),
+            AluOp::CamClear
+            | AluOp::CamReadTag
+            | AluOp::CamWrite
+            | AluOp::CamLookup
+            | AluOp::CamWriteState
+            | AluOp::CamReadState => return Err(Problem::NotModelled("the CAM, which all contexts share")),
+        })
+    }
+
+    fn amount(&self, amount: Amount) -> Option<u32> {
+        match amount {
+            Amount::By(bits) => Some(bits.into()),
+            Amount::Indirect => self.shared.previous_left.defined_under(31),
+        }
+    }
+
+    #[inline]
+    fn shifted(&self, bits: Bits, shift: Shift) -> Bits {
+        let shifted = match shift {
+            Shift::RotateRight(amount) => Some(bits.map(|bits| bits.rotate_right(amount.into()))),
+            Shift::Right(amount) => self.amount(amount).map(|amount| bits.map(|bits| bits >> amount)),
+            Shift::Left(amount) => self.amount(amount).map(|amount| bits.map(|bits| bits << amount)),
+        };
+        shifted.unwrap_or(Bits::JUNK)
+    }
+
+    /// Other registers read as undefined: the time, and a CRC whose bit order is not settled, among them.
+    fn read_csr(&self, csr: Csr, world: &mut World, profile: &Profile) -> Result<Bits, Problem> {
+        Ok(match csr {
+            Csr::PSEUDO_RANDOM if profile.capabilities.prandom => Bits::known(world.prandom()),
+            Csr::PSEUDO_RANDOM => return Err(Problem::NotAllowed("random numbers")),
+            Csr::CONTEXT_STATUS => Bits { value: CONTEXT, undefined: !7 },
+            _ => csr.lm_index().map_or(Bits::JUNK, |index| self.lm_indexes[index.number()]),
+        })
+    }
+
+    fn write_csr(&mut self, csr: Csr, bits: Bits) {
+        if let Some(index) = csr.lm_index() {
+            self.lm_indexes[index.number()] = bits;
+        }
+        if csr.sets_xfer_index() {
+            self.shared.xfer_index = bits;
+        }
+        if csr.sets_byte_index() {
+            self.shared.byte_index = bits;
+        }
+    }
+}
+
+#[inline]
+fn combine(a: Bits, op: ShiftOp, b: Bits) -> Bits {
+    match op {
+        ShiftOp::B => b,
+        ShiftOp::NotB => !b,
+        ShiftOp::And => a & b,
+        ShiftOp::NotAnd => !a & b,
+        ShiftOp::AndNot => a & !b,
+        ShiftOp::Or => a | b,
+    }
+}
+
+/// What the narrow multiplications make of operands that are too wide is unknown.
+fn multiply(left: Bits, right: Bits, width: MulWidth) -> [Bits; 2] {
+    let (left_excess, right_excess) = match width {
+        MulWidth::W24x8 => (0xff00_0000, 0xffff_ff00),
+        MulWidth::W16x16 => (0xffff_0000, 0xffff_0000),
+        MulWidth::W32x32 => (0, 0),
+    };
+    let in_range = left.defined_under(left_excess) == Some(0) && right.defined_under(right_excess) == Some(0);
+    if in_range { left.multiply(right) } else { [Bits::JUNK; 2] }
+}
