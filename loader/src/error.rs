@@ -4,6 +4,8 @@ use std::{fmt, io};
 
 use xdpfit_bpf::Slot;
 
+use crate::Mode;
+
 /// Why the kernel did not do what was asked.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -11,6 +13,19 @@ use xdpfit_bpf::Slot;
 pub enum Error {
     #[error("not permitted to {action}: that takes root, or CAP_SYS_ADMIN and CAP_NET_ADMIN")]
     Privileges { action: String },
+    #[error("there is no interface `{interface}` in this network namespace")]
+    NoSuchInterface { interface: String },
+    #[error("the driver of {interface} does not support XDP in {mode} mode")]
+    UnsupportedMode { interface: String, mode: Mode },
+    /// `mtu` is the interface's own. On a veth it is the peer's that counts.
+    #[error("the MTU is too large for this program in {mode} mode on {interface}")]
+    MtuTooLarge { interface: String, mode: Mode, mtu: u32, largest: Option<u32> },
+    #[error("{interface} runs the program `{program}` (id {id}), which xdpfit did not load")]
+    ForeignProgram { interface: String, program: String, id: u32 },
+    #[error("something else changed the program on {interface} at the same time")]
+    Raced { interface: String },
+    #[error("xdpfit's filter is not loaded on {interface}")]
+    NoFilter { interface: String, other: Option<String> },
     #[error("{0}")]
     Refused(Refusal),
     #[error("the kernel refused to create the map `{map}`: {cause}")]

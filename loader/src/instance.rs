@@ -12,7 +12,7 @@ use xdpfit_bpf::{Insn, MapDef, MapId, MapKind, Program, ProgramKind};
 
 use crate::btf::Types;
 use crate::sys::{self, Map, MapExtras, ProgramSpec};
-use crate::{Error, Refusal};
+use crate::{Error, Interface, Mode, Refusal};
 
 /// Recent kernels keep the end of a log that outgrows its buffer, which is where the reason stands.
 const LOG_BYTES: usize = 1 << 20;
@@ -25,6 +25,10 @@ pub(crate) enum Home {
 }
 
 impl Home {
+    pub(crate) fn of(interface: &Interface, mode: Mode) -> Self {
+        if mode == Mode::Offload { Self::Card { ifindex: interface.index } } else { Self::Host }
+    }
+
     fn ifindex(self) -> u32 {
         match self {
             Self::Host => 0,
@@ -56,7 +60,7 @@ impl Instance {
     }
 }
 
-pub(crate) fn create_map(def: &MapDef, home: Home) -> Result<Map, Error> {
+fn create_map(def: &MapDef, home: Home) -> Result<Map, Error> {
     try_create_map(def, home).map_err(|cause| match cause.raw_os_error() {
         Some(libc::EPERM) => Error::system("create BPF maps", cause),
         errno => {

@@ -1,12 +1,29 @@
 //! Everything that calls the kernel: loading, attaching and operating XDP programs, and test runs.
+//!
+//! [`load`] and [`unload`] change what runs on an [`Interface`], and [`filter`] operates the built-in filter there.
+//! [`TestRun`] runs a program on packets without any interface.
 
+mod attach;
+mod attachment;
 mod btf;
 mod built_in;
 mod error;
+pub mod filter;
 mod instance;
+mod interface;
+mod lab;
+mod load;
+mod messages;
+mod netlink;
 mod sys;
 mod test_run;
 
+pub use attach::unload;
+pub use attachment::{Attachment, Record};
 pub use built_in::{Build, BuiltIn};
 pub use error::{Error, Refusal};
+pub use interface::{Interface, Mode};
+pub use lab::{Lab, Namespace};
+pub use load::{LoadRequest, Loaded, load};
+pub use messages::Messages;
 pub use test_run::{Outcome, TestRun};

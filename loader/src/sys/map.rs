@@ -72,12 +72,16 @@ impl Map {
     }
 
     /// `def` must be the kernel's own view of `fd`: the sizes of all buffers follow from it.
-    fn new(fd: OwnedFd, def: &MapDef) -> io::Result<Self> {
+    pub(super) fn new(fd: OwnedFd, def: &MapDef) -> io::Result<Self> {
         let mut value_size = def.value_size as usize;
         if def.kind.is_per_cpu() {
             value_size = value_size.next_multiple_of(8) * aya::util::nr_cpus().map_err(|(_, error)| error)?;
         }
         Ok(Self { fd, key_size: def.key_size as usize, value_size, capacity: def.max_entries as usize })
+    }
+
+    pub(crate) fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { fd: self.fd.try_clone()?, ..*self })
     }
 
     pub(crate) fn value_size(&self) -> usize {
@@ -121,6 +125,25 @@ impl Map {
             }
             result => result,
         }
+    }
+
+    /// Removes every key that is present.
+    pub(crate) fn remove_all(&self, keys: &[u8]) -> io::Result<()> {
+        let count = keys.len() / self.key_size;
+        // SAFETY: `keys` holds `count` keys.
+        let (result, done) =
+            unsafe { self.batch(bpf_cmd::BPF_MAP_DELETE_BATCH, count, address(keys), 0, [0; 2]) };
+        let rest = match result {
+            Err(error) if lacks_batches(&error) => keys,
+            // A batch stops at a key that is absent.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => &keys[done * self.key_size..],
+            result => return result,
+        };
+        for key in rest.chunks_exact(self.key_size) {
+            // SAFETY: `key` has the map's size.
+            exists(unsafe { self.on_entry(bpf_cmd::BPF_MAP_DELETE_ELEM, address(key), 0) })?;
+        }
+        Ok(())
     }
 
     /// Every key, without the values, which would cost a card a message each.

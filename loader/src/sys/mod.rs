@@ -6,6 +6,7 @@
 #![expect(unsafe_code, reason = "system calls that no dependency wraps")]
 
 mod map;
+mod objects;
 mod program;
 
 use std::ffi::c_char;
@@ -15,6 +16,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
 pub(crate) use map::{Entries, Map, MapExtras};
+pub(crate) use objects::{OpenProgram, bind_map, detach_link, find_xdp_link, open_program, program_id};
 pub(crate) use program::{ProgramSpec, load_btf, load_program, test_run};
 
 /// The kernel's internal "not supported", which `bpf` lets out though libc has no name for it.
@@ -39,6 +41,12 @@ unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> (io::Result
 unsafe fn bpf_open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
     // SAFETY: passed on to the caller.
     unsafe { bpf(command, fill).0.map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
+/// Moves the calling thread into a new network namespace.
+pub(crate) fn unshare_network() -> io::Result<()> {
+    // SAFETY: the danger lies in unsharing the descriptor table, which this does not.
+    Ok(unsafe { rustix::thread::unshare_unsafe(rustix::thread::UnshareFlags::NEWNET) }?)
 }
 
 fn raw(fd: BorrowedFd) -> u32 {

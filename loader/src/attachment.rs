@@ -1,0 +1,127 @@
+//! The programs on an interface, and how xdpfit knows its own.
+//!
+//! A program that xdpfit loads gets one extra map, named `xdpfit`, that holds a [`Record`]. The record so lives
+//! exactly as long as the program, in no file, and is seen from every mount namespace.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use xdpfit_bpf::{MapDef, MapKind};
+
+use crate::sys::{self, Map, MapExtras, OpenProgram};
+use crate::{Error, Interface, Mode};
+
+const RECORD_MAP: &str = "xdpfit";
+const RECORD_VERSION: u32 = 1;
+
+/// How often the programs of an interface may be replaced while they are being opened.
+const OPEN_ATTEMPTS: usize = 3;
+
+/// What xdpfit notes about a program that it loads. It is stored as JSON, and later versions only add fields.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Record {
+    version: u32,
+    /// The program's full name.
+    pub program: String,
+    /// The object's path, or the name of a built-in program with its build.
+    pub source: String,
+    /// When its maps were created. A filter that takes over another's counters takes over this too.
+    pub since: SystemTime,
+}
+
+impl Record {
+    pub(crate) fn new(program: &str, source: &str, since: SystemTime) -> Self {
+        Self { version: RECORD_VERSION, program: program.to_owned(), source: source.to_owned(), since }
+    }
+
+    pub(crate) fn bind_to(&self, program: BorrowedFd) -> io::Result<()> {
+        let json = serde_json::to_vec(self)?;
+        let def = MapDef::new(RECORD_MAP, MapKind::ARRAY, 4, json.len() as u32, 1);
+        let map = Map::create(&def, MapExtras::default())?;
+        map.set(&[0; 4], &json)?;
+        map.freeze()?;
+        sys::bind_map(program, &map)
+    }
+
+    fn of(program: &OpenProgram) -> Option<Self> {
+        let (_, map) = program.maps.iter().find(|(def, _)| def.name == RECORD_MAP && def.key_size == 4)?;
+        serde_json::from_slice(&map.get(&[0; 4]).ok()??).ok()
+    }
+}
+
+/// An XDP program on an interface.
+#[derive(Debug)]
+pub struct Attachment {
+    pub(crate) mode: Mode,
+    pub(crate) id: u32,
+    pub(crate) program: OpenProgram,
+    pub(crate) record: Option<Record>,
+}
+
+impl Attachment {
+    /// Where it runs.
+    pub fn mode(&self) -> Mode {
+        self.mode
+    }
+
+    /// The kernel's id for the program.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    /// The program's name. The kernel keeps only 15 bytes of another loader's.
+    pub fn name(&self) -> &str {
+        self.record.as_ref().map_or(&self.program.name, |record| &record.program)
+    }
+
+    /// What xdpfit noted when it loaded the program, or `None` if something else did.
+    pub fn record(&self) -> Option<&Record> {
+        self.record.as_ref()
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        self.program.fd.as_fd()
+    }
+}
+
+impl Interface {
+    /// Its programs: none, one, or one on the host and one on the card.
+    pub fn attachments(&self) -> Result<Vec<Attachment>, Error> {
+        let open = |&(mode, id): &(Mode, u32)| {
+            let program = sys::open_program(id)?;
+            io::Result::Ok(Attachment { mode, id, record: Record::of(&program), program })
+        };
+        let mut program_ids = self.program_ids.clone();
+        for _ in 0..OPEN_ATTEMPTS {
+            match program_ids.iter().map(open).collect::<io::Result<_>>() {
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                    program_ids = Self::find(&self.name)?.program_ids;
+                }
+                result => {
+                    let action = format_args!("inspect the program on {}", self.name);
+                    return result.map_err(|cause| Error::system(action, cause));
+                }
+            }
+        }
+        Err(Error::Raced { interface: self.name.clone() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn the_stored_record_keeps_its_form() {
+        let stored = include_str!("../tests/fixtures/record-v1.json").trim_end();
+        let record =
+            Record::new("filter", "filter.v3", SystemTime::UNIX_EPOCH + Duration::new(1_700_000_000, 5));
+        assert_eq!(serde_json::from_str::<Record>(stored).unwrap(), record);
+        assert_eq!(serde_json::to_string(&record).unwrap(), stored);
+    }
+}

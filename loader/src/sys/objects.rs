@@ -1,0 +1,115 @@
+//! Finding programs, maps and links that are already in the kernel.
+
+use std::ffi::c_char;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type, bpf_map_info, bpf_prog_info};
+use xdpfit_bpf::{MapDef, MapKind};
+
+use super::{Map, address_mut, bpf, bpf_open, raw};
+
+/// The verifier allows 64 maps; a few more may be bound afterwards.
+const MAX_MAPS_OF_PROGRAM: usize = 128;
+
+/// A program in the kernel.
+#[derive(Debug)]
+pub(crate) struct OpenProgram {
+    pub(crate) fd: OwnedFd,
+    /// The first 15 bytes of its name.
+    pub(crate) name: String,
+    pub(crate) maps: Vec<(MapDef, Map)>,
+}
+
+pub(crate) fn open_program(id: u32) -> io::Result<OpenProgram> {
+    let fd = open(bpf_cmd::BPF_PROG_GET_FD_BY_ID, id)?;
+    let mut map_ids = [0u32; MAX_MAPS_OF_PROGRAM];
+    let ask_for_maps = |info: &mut bpf_prog_info| {
+        (info.nr_map_ids, info.map_ids) = (map_ids.len() as u32, address_mut(&mut map_ids));
+    };
+    // SAFETY: `fd` is a program, and the one pointer comes with its buffer's length.
+    let info = unsafe { info(fd.as_fd(), ask_for_maps) }?;
+    let maps = map_ids.into_iter().take(info.nr_map_ids as usize).map(open_map).collect::<io::Result<_>>()?;
+    Ok(OpenProgram { fd, name: text(&info.name), maps })
+}
+
+fn open_map(id: u32) -> io::Result<(MapDef, Map)> {
+    let fd = open(bpf_cmd::BPF_MAP_GET_FD_BY_ID, id)?;
+    // SAFETY: `fd` is a map.
+    let info: bpf_map_info = unsafe { info(fd.as_fd(), |_| {}) }?;
+    let def =
+        MapDef::new(&text(&info.name), MapKind(info.type_), info.key_size, info.value_size, info.max_entries);
+    let map = Map::new(fd, &def)?;
+    Ok((def, map))
+}
+
+/// Makes `program` hold on to `map`, though it does not use it.
+pub(crate) fn bind_map(program: BorrowedFd, map: &Map) -> io::Result<()> {
+    let fill = |attr: &mut bpf_attr| {
+        (attr.prog_bind_map.prog_fd, attr.prog_bind_map.map_fd) = (raw(program), raw(map.as_fd()));
+    };
+    // SAFETY: the command takes no pointer.
+    unsafe { bpf(bpf_cmd::BPF_PROG_BIND_MAP, fill) }.0.map(drop)
+}
+
+/// The BPF link, if any, through which an XDP program is attached to an interface.
+pub(crate) fn find_xdp_link(program_id: u32, ifindex: u32) -> io::Result<Option<OwnedFd>> {
+    let mut id = 0;
+    loop {
+        // SAFETY: the command takes no pointer, and the union holds only integers.
+        id = unsafe {
+            match bpf(bpf_cmd::BPF_LINK_GET_NEXT_ID, |attr| {
+                attr.__bindgen_anon_6.__bindgen_anon_1.start_id = id
+            }) {
+                (Err(error), _) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+                (result, attr) => result.map(|_| attr.__bindgen_anon_6.next_id)?,
+            }
+        };
+        // A link may go away at any time.
+        let Ok(link) = open(bpf_cmd::BPF_LINK_GET_FD_BY_ID, id) else { continue };
+        // SAFETY: `link` is a link, and its union holds only integers.
+        let found = unsafe {
+            let info: bpf_link_info = info(link.as_fd(), |_| {})?;
+            (info.type_, info.prog_id, info.__bindgen_anon_1.xdp.ifindex)
+        };
+        if found == (bpf_link_type::BPF_LINK_TYPE_XDP as u32, program_id, ifindex) {
+            return Ok(Some(link));
+        }
+    }
+}
+
+pub(crate) fn detach_link(link: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the command takes no pointer.
+    unsafe { bpf(bpf_cmd::BPF_LINK_DETACH, |attr| attr.link_detach.link_fd = raw(link)) }.0.map(drop)
+}
+
+pub(crate) fn program_id(program: BorrowedFd) -> io::Result<u32> {
+    // SAFETY: zeros are a valid request for any kind of object, and the kernel writes no more than the size given.
+    unsafe { info(program, |_| {}) }.map(|info: bpf_prog_info| info.id)
+}
+
+/// `command` is one of the `GET_FD_BY_ID` family.
+fn open(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
+    // SAFETY: those commands take no pointer, and return a descriptor.
+    unsafe { bpf_open(command, |attr| attr.__bindgen_anon_6.__bindgen_anon_1.start_id = id) }
+}
+
+/// # Safety
+/// `Info` must be the kernel's structure for the kind of object, and the pointers that `fill` stores must be valid.
+unsafe fn info<Info>(object: BorrowedFd, fill: impl FnOnce(&mut Info)) -> io::Result<Info> {
+    // SAFETY: those structures hold only integers. The rest is passed on to the caller.
+    unsafe {
+        let mut info: Info = std::mem::zeroed();
+        fill(&mut info);
+        let (result, _) = bpf(bpf_cmd::BPF_OBJ_GET_INFO_BY_FD, |attr| {
+            attr.info.bpf_fd = raw(object);
+            (attr.info.info, attr.info.info_len) =
+                (address_mut(std::slice::from_mut(&mut info)), size_of::<Info>() as u32);
+        });
+        result.map(|_| info)
+    }
+}
+
+fn text(name: &[c_char]) -> String {
+    name.iter().take_while(|&&byte| byte != 0).map(|&byte| char::from(byte as u8)).collect()
+}
