@@ -1,3 +1,48 @@
-//! The `xdpfit` command line.
+//! The `xdpfit` command line: arguments and presentation, with a module for each subcommand.
 
-fn main() {}
+// `println!` panics when the reader has gone. Results go through `common::output::stdout`.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+mod common;
+mod completions;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::common::status::{self, Status};
+
+const EXAMPLES: &str = "\
+Examples:
+  xdpfit size                              Compare the built-in programs, with and without alu32
+  xdpfit check prog.o                      Will the driver offload it, and how large is it then?
+  xdpfit opt prog.o -o small.o             Rewrite it for the stock driver
+  xdpfit jit prog.o --listing              Compile it to microcode
+  xdpfit run prog.o --pcap in.pcap         Run that microcode on a capture
+  xdpfit load --iface eth0                 Attach the built-in filter
+
+Exit status: 0 for success, 1 if a program fails the check, 2 for bad usage or an unreadable file.";
+
+/// An eBPF/XDP toolchain and offload optimizer for Netronome NFP SmartNICs.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+/// Each subcommand's help is the comment on its `Args`.
+#[derive(Subcommand)]
+enum Command {
+    Completions(completions::Args),
+}
+
+fn dispatch(command: Command) -> anyhow::Result<Status> {
+    match command {
+        Command::Completions(args) => completions::main(args),
+    }
+}
+
+fn main() -> ExitCode {
+    status::exit_code(dispatch(Cli::parse().command))
+}

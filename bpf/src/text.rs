@@ -46,6 +46,7 @@ pub struct TextError {
 #[derive(Default)]
 struct Draft<'a> {
     kind: ProgramKind,
+    section: &'a str,
     code: Code,
     maps: Vec<MapDef>,
     labels: BTreeMap<&'a str, Slot>,
@@ -66,6 +67,8 @@ impl<'a> Draft<'a> {
         if cursor.keyword(".kind") {
             self.kind =
                 cursor.one_of([("xdp", ProgramKind::Xdp), ("tc", ProgramKind::Tc)], "`xdp` or `tc`")?;
+        } else if cursor.keyword(".section") {
+            self.section = cursor.take_rest();
         } else if cursor.keyword(".map") {
             self.declare(declared_map(&mut cursor)?)?;
         } else if cursor.keyword(".data") {
@@ -121,6 +124,7 @@ impl<'a> Draft<'a> {
                 function.name = name.to_owned();
             }
         }
+        program.section = self.section.to_owned();
         program.name = program.functions[0].name.clone();
         for (line, label, linkage) in self.globals {
             let start = find(line, label)?;
@@ -134,9 +138,21 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// `NAME TYPE key=N value=N entries=N [flags=N]`
+/// `NAME SHAPE [inner=(SHAPE)]`
 fn declared_map(cursor: &mut Cursor<'_>) -> Result<MapDef, String> {
     let name = cursor.name()?;
+    let mut def = map_shape(cursor, name)?;
+    if cursor.keyword("inner") {
+        cursor.expect("=")?;
+        cursor.expect("(")?;
+        def.inner = Some(map_shape(cursor, &format!("{name}.inner"))?.into());
+        cursor.expect(")")?;
+    }
+    Ok(def)
+}
+
+/// `TYPE key=N value=N entries=N [flags=N] [lock=OFFSET]`
+fn map_shape(cursor: &mut Cursor<'_>, name: &str) -> Result<MapDef, String> {
     let kind = if cursor.at_number() {
         MapKind(cursor.number()?)
     } else {
@@ -145,9 +161,8 @@ fn declared_map(cursor: &mut Cursor<'_>) -> Result<MapDef, String> {
     };
     let mut def =
         MapDef::new(name, kind, cursor.setting("key")?, cursor.setting("value")?, cursor.setting("entries")?);
-    if !cursor.is_empty() {
-        def.flags = cursor.setting("flags")?;
-    }
+    def.flags = cursor.optional_setting("flags")?.unwrap_or(0);
+    def.spin_lock = cursor.optional_setting("lock")?;
     Ok(def)
 }
 
@@ -177,9 +192,8 @@ fn global_linkage(cursor: &mut Cursor<'_>) -> Result<Linkage, String> {
             return Ok(Linkage::Global { params, returns_scalar: false });
         }
         let plain = [("scalar", Param::Scalar), ("context", Param::Context), ("other", Param::Other)];
-        params.push(if cursor.keyword("memory") {
-            cursor.expect("=")?;
-            Param::Memory(cursor.number()?)
+        params.push(if let Some(size) = cursor.optional_setting("memory")? {
+            Param::Memory(size)
         } else {
             cursor.one_of(plain, "`scalar`, `context`, `memory=SIZE`, `other` or `void`")?
         });

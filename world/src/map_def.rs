@@ -1,6 +1,7 @@
 //! How a program declares its maps.
 
 use std::fmt;
+use std::sync::Arc;
 
 /// A map's position among its object's maps, in declaration order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -101,7 +102,11 @@ pub struct MapDef {
     /// The `BPF_F_*` flags that it is created with.
     pub flags: u32,
     /// For global data, the bytes that its one value starts with; any beyond them are zero.
-    pub data: Option<std::sync::Arc<[u8]>>,
+    pub data: Option<Arc<[u8]>>,
+    /// The offset of the `bpf_spin_lock` in a value, if BTF shows one.
+    pub spin_lock: Option<u32>,
+    /// For a map of maps, what the maps in it look like.
+    pub inner: Option<Arc<MapDef>>,
 }
 
 impl MapDef {
@@ -114,7 +119,17 @@ impl MapDef {
 
     /// A declared map, with no flags.
     pub fn new(name: &str, kind: MapKind, key_size: u32, value_size: u32, max_entries: u32) -> Self {
-        Self { name: name.to_owned(), kind, key_size, value_size, max_entries, flags: 0, data: None }
+        Self {
+            name: name.to_owned(),
+            kind,
+            key_size,
+            value_size,
+            max_entries,
+            flags: 0,
+            data: None,
+            spin_lock: None,
+            inner: None,
+        }
     }
 
     /// A section of global data, which is an array of one value: `bytes`, then zeros up to `size`.

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// The hook that a program is written for, which fixes its context and its verdicts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum ProgramKind {
@@ -22,23 +24,34 @@ impl fmt::Display for ProgramKind {
 }
 
 /// The fate of a packet. It is displayed by the kernel's name for it, such as `XDP_PASS`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[expect(missing_docs, reason = "the variants are the kernel's XDP_* and TC_ACT_* constants")]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 pub enum Verdict {
     XdpAborted,
     XdpDrop,
     XdpPass,
     XdpTx,
     XdpRedirect,
+    #[serde(rename = "TC_ACT_UNSPEC")]
     TcUnspec,
+    #[serde(rename = "TC_ACT_OK")]
     TcOk,
+    #[serde(rename = "TC_ACT_RECLASSIFY")]
     TcReclassify,
+    #[serde(rename = "TC_ACT_SHOT")]
     TcShot,
+    #[serde(rename = "TC_ACT_PIPE")]
     TcPipe,
+    #[serde(rename = "TC_ACT_STOLEN")]
     TcStolen,
+    #[serde(rename = "TC_ACT_QUEUED")]
     TcQueued,
+    #[serde(rename = "TC_ACT_REPEAT")]
     TcRepeat,
+    #[serde(rename = "TC_ACT_REDIRECT")]
     TcRedirect,
+    #[serde(rename = "TC_ACT_TRAP")]
     TcTrap,
 }
 
@@ -72,31 +85,10 @@ impl Verdict {
         use Verdict::*;
         !matches!(self, XdpAborted | XdpDrop | TcShot | TcStolen | TcQueued | TcTrap)
     }
-
-    /// The name of the kernel's constant.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::XdpAborted => "XDP_ABORTED",
-            Self::XdpDrop => "XDP_DROP",
-            Self::XdpPass => "XDP_PASS",
-            Self::XdpTx => "XDP_TX",
-            Self::XdpRedirect => "XDP_REDIRECT",
-            Self::TcUnspec => "TC_ACT_UNSPEC",
-            Self::TcOk => "TC_ACT_OK",
-            Self::TcReclassify => "TC_ACT_RECLASSIFY",
-            Self::TcShot => "TC_ACT_SHOT",
-            Self::TcPipe => "TC_ACT_PIPE",
-            Self::TcStolen => "TC_ACT_STOLEN",
-            Self::TcQueued => "TC_ACT_QUEUED",
-            Self::TcRepeat => "TC_ACT_REPEAT",
-            Self::TcRedirect => "TC_ACT_REDIRECT",
-            Self::TcTrap => "TC_ACT_TRAP",
-        }
-    }
 }
 
 impl fmt::Display for Verdict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+        self.serialize(f)
     }
 }

@@ -5,10 +5,12 @@
 
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
+
+use crate::process::{output, run};
 
 const BPF_LINKER: &str = "bpf-linker@0.13.0";
 const TARGET: &str = "bpfel-unknown-none";
@@ -174,16 +176,4 @@ fn link(original: &Path, link: &Path) -> Result<()> {
         fs::remove_file(link)?;
     }
     Ok(symlink(original, link)?)
-}
-
-fn run(command: &mut Command) -> Result<()> {
-    let status = command.status().with_context(|| format!("cannot run {:?}", command.get_program()))?;
-    ensure!(status.success(), "{command:?} failed");
-    Ok(())
-}
-
-fn output(command: &mut Command) -> Result<String> {
-    let output = command.stderr(Stdio::inherit()).output()?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok(String::from_utf8(output.stdout)?.trim_end().to_owned())
 }

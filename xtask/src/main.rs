@@ -1,3 +1,35 @@
-//! Set-up, regeneration and benchmarks.
+//! Set-up, regeneration and benchmarks: `cargo xtask --help`.
 
-fn main() {}
+mod corpus;
+mod ebpf;
+mod process;
+mod setup;
+mod test;
+
+use anyhow::Result;
+use clap::Parser;
+use xdpfit_testkit::root;
+
+/// Development tasks
+#[derive(Parser)]
+#[command(name = "cargo xtask")]
+enum Task {
+    /// Install what is missing, then run the linters and every test
+    Test,
+    /// Run only the linters
+    Lint,
+    /// Rebuild the objects of the tests, and record what the driver and the kernel make of the corpus
+    Corpus,
+    /// Rebuild the built-in programs from xdp-prog/
+    BuildEbpf,
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(root())?;
+    match Task::parse() {
+        Task::Test => test::everything(),
+        Task::Lint => test::lint(),
+        Task::Corpus => corpus::regenerate(),
+        Task::BuildEbpf => ebpf::build(root()),
+    }
+}

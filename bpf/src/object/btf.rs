@@ -63,6 +63,12 @@ impl<'a> Type<'a> {
     }
 }
 
+pub(super) struct Member<'a> {
+    pub(super) name: Cow<'a, str>,
+    pub(super) id: TypeId,
+    offset: u32,
+}
+
 pub(super) struct Btf<'a> {
     types: Vec<Type<'a>>,
     strings: &'a [u8],
@@ -160,10 +166,14 @@ impl<'a> Btf<'a> {
         Ok(variables)
     }
 
-    /// The name and type of each member, if this is a struct.
-    pub(super) fn members(&self, id: TypeId) -> Result<impl Iterator<Item = Result<(Cow<'a, str>, TypeId)>>> {
+    /// The members, if this is a struct.
+    pub(super) fn members(&self, id: TypeId) -> Result<impl Iterator<Item = Result<Member<'a>>>> {
         let found = Some(self.resolve(id)?).filter(|found| found.kind == STRUCT).unwrap_or_default();
-        Ok(found.records().map(|[name, id, _]| Ok((self.string(name)?, TypeId(id)))))
+        // The top byte of an offset may hold the width of a bit field.
+        let member = |[name, id, bits]: [u32; 3]| {
+            Ok(Member { name: self.string(name)?, id: TypeId(id), offset: (bits & 0xff_ffff) / 8 })
+        };
+        Ok(found.records().map(member))
     }
 
     /// The number in `__uint(name, N)`, which is declared as a pointer to an array of N elements.
@@ -176,6 +186,25 @@ impl<'a> Btf<'a> {
     /// The size of T in `__type(name, T)`, which is declared as a pointer to T.
     pub(super) fn encoded_size(&self, id: TypeId) -> Result<Option<u32>> {
         self.pointee(id)?.map_or(Ok(None), |pointee| self.size_of(pointee))
+    }
+
+    /// The offset of the `bpf_spin_lock` in T of `__type(name, T)`.
+    pub(super) fn encoded_spin_lock(&self, id: TypeId) -> Result<Option<u32>> {
+        let Some(pointee) = self.pointee(id)? else { return Ok(None) };
+        for member in self.members(pointee)? {
+            let member = member?;
+            if self.string(self.resolve(member.id)?.name)? == "bpf_spin_lock" {
+                return Ok(Some(member.offset));
+            }
+        }
+        Ok(None)
+    }
+
+    /// T in `__array(name, T)`, which is declared as an array of pointers to T.
+    pub(super) fn encoded_element(&self, id: TypeId) -> Result<Option<TypeId>> {
+        let array = Some(self.resolve(id)?).filter(|found| found.kind == ARRAY);
+        let element = array.and_then(|array| array.records().next());
+        element.map_or(Ok(None), |[element, _, _]| self.pointee(TypeId(element)))
     }
 
     /// How the kernel treats the function `id` in a program of this kind.

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::btf::{Btf, TypeId};
+use super::btf::{Btf, Member, TypeId};
 use super::elf::{Elf, Section, word};
 use super::{ObjectError, Result, check_limit, damaged};
 use crate::{MapDef, MapId, MapKind, Object, Origin};
+
+/// A definition has a dozen possible attributes, and a damaged one must not cost more than a few times that.
+const MAX_ATTRIBUTES: usize = 64;
 
 /// The maps, and where in the file each is.
 #[derive(Default)]
@@ -30,7 +33,7 @@ impl MapTable {
             let def = if is_legacy(section) {
                 legacy_def(&name, section, place.offset, symbol.size())?
             } else if let Some((btf, &id)) = btf.zip(variables.get(&name)) {
-                btf_def(&name, btf, id)?
+                btf_def(&name, btf, id, true)?
             } else {
                 return Err(ObjectError::Unlinkable(format!("map `{name}` has no BTF; compile with `-g`")));
             };
@@ -63,10 +66,11 @@ fn legacy_def(name: &str, section: &Section<'_>, offset: u64, size: u64) -> Resu
     Ok(def)
 }
 
-fn btf_def(name: &str, btf: &Btf<'_>, id: TypeId) -> Result<MapDef> {
+fn btf_def(name: &str, btf: &Btf<'_>, id: TypeId, may_nest: bool) -> Result<MapDef> {
     let mut def = MapDef::new(name, MapKind(0), 0, 0, 0);
-    for member in btf.members(id)? {
-        let (member, id) = member?;
+    let (mut value_type, mut element_type) = (None, None);
+    for member in btf.members(id)?.take(MAX_ATTRIBUTES) {
+        let Member { name: member, id, .. } = member?;
         let (field, value) = match &*member {
             "type" => (&mut def.kind.0, btf.encoded_number(id)?),
             "max_entries" => (&mut def.max_entries, btf.encoded_number(id)?),
@@ -74,13 +78,22 @@ fn btf_def(name: &str, btf: &Btf<'_>, id: TypeId) -> Result<MapDef> {
             "key_size" => (&mut def.key_size, btf.encoded_number(id)?),
             "value_size" => (&mut def.value_size, btf.encoded_number(id)?),
             "key" => (&mut def.key_size, btf.encoded_size(id)?),
-            "value" => (&mut def.value_size, btf.encoded_size(id)?),
-            // The values of a map of maps or of programs are descriptors.
-            "values" => (&mut def.value_size, Some(4)),
+            "value" => (&mut def.value_size, btf.encoded_size(*value_type.insert(id))?),
+            "values" => {
+                element_type = btf.encoded_element(id)?;
+                // The values of a map of maps or of programs are descriptors.
+                (&mut def.value_size, Some(4))
+            }
             _ => continue,
         };
         *field = value
             .ok_or_else(|| ObjectError::Unlinkable(format!("the `{member}` of map `{name}` is invalid")))?;
+    }
+    if let Some(id) = value_type {
+        def.spin_lock = btf.encoded_spin_lock(id)?;
+    }
+    if let Some(id) = element_type.filter(|_| may_nest && def.kind != MapKind::PROG_ARRAY) {
+        def.inner = Some(btf_def(&format!("{name}.inner"), btf, id, false)?.into());
     }
     Ok(def)
 }

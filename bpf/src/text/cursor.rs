@@ -110,13 +110,17 @@ impl<'a> Cursor<'a> {
         T::try_from(value).map_err(|_| format!("{value} is out of range here"))
     }
 
-    /// `key=NUMBER`.
-    pub(super) fn setting(&mut self, key: &str) -> Result<u32, String> {
+    /// `key=NUMBER`, if that key comes next.
+    pub(super) fn optional_setting(&mut self, key: &str) -> Result<Option<u32>, String> {
         if !self.keyword(key) {
-            return Err(self.expected(&format!("`{key}=`")));
+            return Ok(None);
         }
         self.expect("=")?;
-        self.number()
+        self.number().map(Some)
+    }
+
+    pub(super) fn setting(&mut self, key: &str) -> Result<u32, String> {
+        self.optional_setting(key)?.ok_or_else(|| self.expected(&format!("`{key}=`")))
     }
 
     pub(super) fn finish(self) -> Result<(), String> {

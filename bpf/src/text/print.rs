@@ -171,21 +171,20 @@ impl Program {
     }
 }
 
+fn map_shape(def: &MapDef) -> String {
+    let MapDef { kind, key_size, value_size, max_entries, flags, .. } = def;
+    let mut words = vec![format!("{kind} key={key_size} value={value_size} entries={max_entries}")];
+    words.extend((*flags != 0).then(|| format!("flags={flags:#x}")));
+    words.extend(def.spin_lock.map(|offset| format!("lock={offset}")));
+    words.extend(def.inner.as_ref().map(|inner| format!("inner=({})", map_shape(inner))));
+    words.join(" ")
+}
+
 fn write_map(f: &mut Formatter<'_>, def: &MapDef) -> fmt::Result {
-    let MapDef { name, kind, key_size, value_size, max_entries, flags, .. } = def;
-    if let Some(data) = &def.data {
-        let directive = if def.is_read_only() { ".rodata" } else { ".data" };
-        return writeln!(
-            f,
-            "{}",
-            format!("{directive} {name} size={value_size} {}", hex::encode(data)).trim_end()
-        );
-    }
-    write!(f, ".map {name} {kind} key={key_size} value={value_size} entries={max_entries}")?;
-    if *flags != 0 {
-        write!(f, " flags={flags:#x}")?;
-    }
-    writeln!(f)
+    let Some(data) = &def.data else { return writeln!(f, ".map {} {}", def.name, map_shape(def)) };
+    let directive = if def.is_read_only() { ".rodata" } else { ".data" };
+    let line = format!("{directive} {} size={} {}", def.name, def.value_size, hex::encode(data));
+    writeln!(f, "{}", line.trim_end())
 }
 
 fn write_linkage(f: &mut Formatter<'_>, name: &str, linkage: &Linkage) -> fmt::Result {
@@ -207,6 +206,9 @@ impl Display for Program {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         if self.kind == ProgramKind::Tc {
             writeln!(f, ".kind tc")?;
+        }
+        if !self.section.is_empty() {
+            writeln!(f, ".section {}", self.section)?;
         }
         for def in &self.maps {
             write_map(f, def)?;

@@ -1,0 +1,7 @@
+//! What the subcommands share: options, reading input, writing output and exit statuses.
+
+pub(crate) mod input;
+pub(crate) mod options;
+pub(crate) mod output;
+pub(crate) mod status;
+pub(crate) mod terminal;

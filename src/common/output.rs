@@ -1,0 +1,90 @@
+//! Results: standard output, and files that appear whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use tempfile::TempPath;
+
+/// Standard output, for `writeln!(out, ...)?`. If the reader has gone, that error ends the command quietly.
+pub(crate) fn stdout() -> impl Write {
+    io::stdout().lock()
+}
+
+/// Prints the one document of `--format json`.
+pub(crate) fn print_json(document: &impl Serialize) -> Result<()> {
+    let mut out = BufWriter::new(stdout());
+    serde_json::to_writer_pretty(&mut out, document)?;
+    writeln!(out)?;
+    Ok(out.flush()?)
+}
+
+/// Replaces the file at `path` with `bytes`, atomically.
+pub(crate) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = OutputFile::create(path)?;
+    file.write_all(bytes).with_context(|| cannot_write(path))?;
+    file.commit()
+}
+
+pub(crate) fn cannot_write(path: &Path) -> String {
+    format!("cannot write {}", path.display())
+}
+
+/// A file that is written under another name, and takes its place only on [`OutputFile::commit`].
+pub(crate) struct OutputFile {
+    writer: BufWriter<File>,
+    /// `None` for a device or a pipe, which must be written in place.
+    temporary: Option<TempPath>,
+    path: PathBuf,
+}
+
+impl OutputFile {
+    pub(crate) fn create(path: &Path) -> Result<Self> {
+        Self::open(path).with_context(|| cannot_write(path))
+    }
+
+    fn open(path: &Path) -> io::Result<Self> {
+        let existing = fs::metadata(path).ok();
+        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
+            return Ok(Self {
+                writer: BufWriter::new(File::create(path)?),
+                temporary: None,
+                path: path.to_owned(),
+            });
+        }
+        // A symbolic link is kept, and what it points to is replaced.
+        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let folder = fs::canonicalize(path.parent().unwrap_or(&path))?;
+        let permissions = existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
+        let (file, temporary) = tempfile::Builder::new()
+            .prefix(".xdpfit")
+            .permissions(permissions)
+            .tempfile_in(folder)?
+            .into_parts();
+        Ok(Self { writer: BufWriter::new(file), temporary: Some(temporary), path })
+    }
+
+    pub(crate) fn commit(mut self) -> Result<()> {
+        self.writer.flush().with_context(|| cannot_write(&self.path))?;
+        if let Some(temporary) = self.temporary {
+            temporary
+                .persist(&self.path)
+                .map_err(io::Error::from)
+                .with_context(|| cannot_write(&self.path))?;
+        }
+        Ok(())
+    }
+}
+
+impl Write for OutputFile {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush()
+    }
+}

@@ -1,0 +1,49 @@
+//! `cargo xtask test`: everything that CI checks.
+
+use std::env;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Result;
+use xdpfit_testkit::skip;
+
+use crate::process::run;
+use crate::setup;
+
+const NFP_REF: &str = "tests/nfp-ref/nfp-ref";
+
+pub(crate) fn everything() -> Result<()> {
+    setup::install(setup::TEST_PACKAGES)?;
+    lint()?;
+
+    // Built here, once, rather than by whichever tests happen to start first.
+    run(setup::as_root(NFP_REF).arg("prepare"))?;
+    let mut tests = Command::new("cargo");
+    tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
+    tests.env("XDPFIT_TEST_ALL", "1").env("PATH", format!("{}:/usr/sbin:/sbin", env::var("PATH")?));
+    if !skip::is_root() {
+        // Only the test binaries run as root; the build stays the user's.
+        let runner = r#"['sudo', '--preserve-env=XDPFIT_TEST_ALL,PATH']"#;
+        tests.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
+    }
+    run(&mut tests)
+}
+
+pub(crate) fn lint() -> Result<()> {
+    for folder in [".", "xdp-prog", "fuzz"].into_iter().filter(|folder| Path::new(folder).exists()) {
+        let cargo = || {
+            let mut cargo = Command::new("cargo");
+            cargo.current_dir(folder).env("CARGO_TARGET_DIR", xdpfit_testkit::root().join("target"));
+            cargo
+        };
+        run(cargo().args(["fmt", "--all", "--check"]))?;
+        // The programs of xdp-prog have no `std`, and so no test targets.
+        let targets = (folder != "xdp-prog").then_some("--all-targets");
+        run(cargo()
+            .args(["clippy", "--workspace", "--all-features"])
+            .args(targets)
+            .args(["--", "-D", "warnings"]))?;
+    }
+    run(Command::new(setup::python_tool("ruff")?).args(["check", NFP_REF]))?;
+    run(Command::new(setup::python_tool("mypy")?).arg(NFP_REF))
+}
