@@ -1,7 +1,7 @@
 //! GNU's text for branches, context swaps and commands.
 
 use super::{Printer, Raw};
-use crate::insn::layout::{branch, command, context_swap, restricted};
+use crate::insn::layout::{Field, branch, command, context_swap, restricted};
 use crate::insn::operand::FieldContext;
 use crate::insn::operand::FieldKind::{Restricted, Unrestricted};
 use crate::{Condition, Operation, Reg, StateTest};
@@ -36,8 +36,8 @@ impl Printer {
 
     pub(super) fn branch_bit(&mut self) {
         let [a, b] = self.fields(Restricted).map(without_top_bit);
-        let (source, rotation) = if b.constant().is_some() { (a, b) } else { (b, a) };
-        let bit = rotation.constant().unwrap_or(rotation.field as u8).wrapping_sub(1) % 32;
+        let (source, rotation) = if a.constant().is_some() { (b, a) } else { (a, b) };
+        let bit = rotation.constant().unwrap_or(u8::MAX).wrapping_sub(1) % 32;
         self.put(if branch::BIT_SET.is_set(self.word) { "br_bset[" } else { "br_bclr[" });
         self.operand(source, &format!(", {bit}, "));
         self.target_and_defer();
@@ -93,12 +93,12 @@ impl Printer {
     pub(super) fn command(&mut self) {
         let word = self.word;
         let mode = command::MODE.byte(word);
-        // This mode keeps its data where the others have a token, a length and a signal.
-        let field = |field: crate::insn::layout::Field| {
+        // This mode keeps its data where the others have a token and a signal.
+        let field = |field: Field| {
             if mode == MODE_IMMEDIATE_BOTH { 0 } else { field.byte(word) }
         };
         let operation = Operation { action: command::ACTION.byte(word), token: field(command::TOKEN) };
-        let count = field(command::LENGTH) + 1;
+        let count = command::LENGTH.byte(word) + 1;
 
         let unit = operation.unit();
         let numbers = format!("{}:{}:{}", unit.bus_id, operation.action - unit.first_action, operation.token);
@@ -108,7 +108,9 @@ impl Printer {
             (Some(unit), Some(name)) => self.put(format_args!("{unit}[{name}, ")),
         }
         self.command_operands(mode, count);
-        self.put_if(command::INDIRECT_REF, ", indirect_ref");
+        if !THIRD_PARTY_MODES.contains(&mode) {
+            self.put_if(command::INDIRECT_REF, ", indirect_ref");
+        }
         match (command::SYNC.byte(word), field(command::SIGNAL)) {
             (command::SYNC_NO_SWAP, 0) => {}
             (command::SYNC_NO_SWAP, signal) => self.put(format_args!(", sig_done[sig{signal}]")),
@@ -127,12 +129,10 @@ impl Printer {
         let word = self.word;
         let xfer = command::xfer(word);
         let constant = u32::from(restricted::B.get(word)) << 8 | u32::from(restricted::A.get(word));
-        let [a, b] = self.fields(Restricted).map(without_top_bit);
-        let [a, b] =
-            [a, b].map(|raw| Raw { context: FieldContext { upper_lm: false, ..raw.context }, ..raw });
+        let [a, b] = self.fields(Restricted).map(without_top_bit).map(Raw::lower_lm);
         match mode {
             0 | 1 | command::MODE_SUM | 5 => self.put(format_args!("{}, ", Reg::Xfer(xfer))),
-            2 | 3 => self.put(format_args!("{xfer:#x}, ")),
+            2 | 3 => self.put(format_args!("{:#x}, ", command::INDIRECT_REF.byte(word) << 6 | xfer)),
             MODE_IMMEDIATE_BOTH => {
                 return self.put(format_args!("{constant:#x}, {:#x}]", word >> 18 & 0x3fff));
             }
@@ -151,6 +151,8 @@ impl Printer {
     }
 }
 
+/// The address modes that name another core's register, and take the `indirect_ref` bit to do so.
+const THIRD_PARTY_MODES: [u8; 2] = [2, 3];
 /// The address mode whose address and data are both constants.
 const MODE_IMMEDIATE_BOTH: u8 = 6;
 

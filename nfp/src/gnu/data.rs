@@ -65,7 +65,8 @@ impl Printer {
                 self.dest(dest, ", ");
                 self.operand(left, "]");
                 if right.field & 3 != 0 {
-                    self.put(format_args!(", lm_addr{}[{}]", (right.field & 3) - 1, right.field >> 2 & 3));
+                    let index = right.field >> 1 & 1 | right.field >> 3 & 2;
+                    self.put(format_args!(", lm_addr{index}[{}]", right.field >> 2 & 3));
                 }
             }
             _ => {
@@ -100,7 +101,7 @@ impl Printer {
             let is_little_endian = shift::KIND.byte(self.word) == shift::KIND_LEFT;
             self.put(if is_little_endian { "byte_align_le[" } else { "byte_align_be[" });
             self.dest(dest, ", ");
-            self.operand(if is_little_endian { left } else { right }, "]");
+            self.operand(if is_little_endian { left } else { right }.lower_lm(), "]");
             return self.alu_options();
         }
         let op = ShiftOp::from_code(code);
@@ -139,15 +140,16 @@ impl Printer {
         let word = self.word;
         let [a, b] = self.fields(Unrestricted).map(|raw| raw.as_dest(word));
         let (dest, low) = if b.constant().is_some() || a.constant().is_none() { (a, b) } else { (b, a) };
-        let mut value =
-            low.constant().map_or(0, |low| u32::from(immed::HIGH_BYTE.get(word)) << 8 | u32::from(low));
+        let mut value = low
+            .constant()
+            .map_or(u32::MAX, |low| u32::from(immed::HIGH_BYTE.get(word)) << 8 | u32::from(low));
         let shift = immed::SHIFT.get(word);
         let merges = immed::BYTE_FORM.is_set(word) || immed::HALF_FORM.is_set(word);
-        if immed::INVERT.is_set(word) {
-            value = !value;
-        }
-        if value == 0 && a.constant().is_some() && b.constant().is_some() {
+        if value == 0 && dest.constant().is_some() {
             return self.put("nop");
+        }
+        if immed::INVERT.is_set(word) {
+            value = !(value & 0xffff);
         }
         if immed::BYTE_FORM.is_set(word) {
             self.put(format_args!("immed_b{shift}["));
@@ -170,7 +172,8 @@ impl Printer {
         let step = multiply::STEP.byte(self.word);
         self.put("mul_step[");
         if step >= multiply::STEP_LAST {
-            self.operand(self.dest_field(Unrestricted, unrestricted::A, multiply::DEST_BANK), ", --]");
+            let left = if unrestricted::SWAP.is_set(self.word) { unrestricted::B } else { unrestricted::A };
+            self.operand(self.dest_field(Unrestricted, left, multiply::DEST_BANK), ", --]");
         } else {
             let [left, right] = self.sources(Unrestricted);
             self.operand(left, ", ");

@@ -75,6 +75,11 @@ impl Raw {
         }
     }
 
+    /// The same field, where GNU overlooks the bit that selects local-memory indexes 2 and 3.
+    fn lower_lm(self) -> Raw {
+        self.as_dest(0)
+    }
+
     /// The same field, extended by the destination's local-memory bit instead of the sources'.
     fn as_dest(self, word: u64) -> Raw {
         Raw { context: FieldContext { upper_lm: layout::DEST_UPPER_LM.is_set(word), ..self.context }, ..self }

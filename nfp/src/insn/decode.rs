@@ -203,6 +203,9 @@ fn decode_multiply(word: u64) -> Option<Form> {
     let width = MulWidth::from_code(multiply::WIDTH.byte(word));
     let step = multiply::STEP.byte(word);
     if let multiply::STEP_LAST | multiply::STEP_LAST2 = step {
+        if unrestricted::SWAP.is_set(word) {
+            return None;
+        }
         let dest = dest_field(word, Unrestricted, unrestricted::A, multiply::DEST_BANK)?;
         return Some(Form::MulResult { dest, width: width?, high: step == multiply::STEP_LAST2 });
     }

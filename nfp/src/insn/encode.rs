@@ -191,8 +191,13 @@ fn dest_fields(dest: Dest, kind: FieldKind, field: Field, bank: Field) -> Encode
 }
 
 fn encode_alu(dest: Dest, left: Operand, op: AluOp, right: Operand) -> Encoded {
+    let sources = match (left, right) {
+        // The vendor's assembler fills an ignored operand with a constant, whatever the other is.
+        (Operand::Imm(_), Operand::Imm(_)) if op.ignores_left() => place(Unrestricted, left, right)?.bits,
+        _ => swappable(Unrestricted, left, right)?,
+    };
     Ok(Format::Alu.base()
-        | swappable(Unrestricted, left, right)?
+        | sources
         | dest_fields(dest, Unrestricted, unrestricted::DEST, alu::DEST_BANK)?
         | alu::OP.put(op as u8))
 }

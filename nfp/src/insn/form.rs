@@ -119,6 +119,11 @@ coded! {
 }
 
 impl AluOp {
+    /// Whether the left operand has no part in the result.
+    pub(crate) fn ignores_left(self) -> bool {
+        matches!(self, AluOp::B | AluOp::NotB) || self.is_mnemonic() && self != AluOp::CamWrite
+    }
+
     /// Whether assembly writes it as an instruction of its own, rather than as an operator of `alu`.
     pub(crate) fn is_mnemonic(self) -> bool {
         self.name().starts_with(|first: char| first.is_ascii_lowercase())
