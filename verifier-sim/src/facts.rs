@@ -6,12 +6,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::OnceLock;
 
 use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Reg, Slot};
 
+use crate::structure::STACK_LIMIT;
 use crate::{KnownBits, Pointer, Region, Value};
 
 /// A chain of calls from the entry function. Contexts form a tree.
@@ -163,11 +164,34 @@ impl SlotFacts {
         targets.next().filter(|_| targets.next().is_none())
     }
 
-    /// The bounds of `reg`, if it is the size of a buffer that is passed to a helper.
+    /// The bytes of a buffer that is passed to a helper, if `reg` is its size. If `reg` is its address, the
+    /// end of the range is the most that the helper may access.
     pub fn size(&self, reg: Reg) -> Option<RangeInclusive<u32>> {
         self.operands.iter().find_map(|&(known, operand)| match operand {
             Operand::Size { min, max } if known == reg => Some(min..=max),
             _ => None,
+        })
+    }
+
+    /// The depth and offset that `base + offset` addresses, if that is always one place on the stack.
+    pub(crate) fn exact_stack_address(&self, base: Reg, offset: i16) -> Option<(u8, i64)> {
+        let target = self.target(base)?;
+        let Region::Stack { depth, .. } = target.region else { return None };
+        Some((depth, target.exact()? + i64::from(offset)))
+    }
+
+    /// For each depth, the bytes of its frame that an access of `length` at `base + offset` may touch.
+    pub(crate) fn stack_bytes(
+        &self,
+        base: Reg,
+        offset: i16,
+        length: u32,
+    ) -> impl Iterator<Item = (u8, Range<i64>)> {
+        self.targets(base).filter_map(move |target| {
+            let Region::Stack { depth, .. } = target.region else { return None };
+            let start = target.min.saturating_add(offset.into()).max(-i64::from(STACK_LIMIT));
+            let end = target.max.saturating_add(i64::from(offset) + i64::from(length)).min(0);
+            (start < end).then_some((depth, start..end))
         })
     }
 
@@ -237,6 +261,8 @@ pub struct Facts {
     joined: OnceLock<FxHashMap<Slot, SlotFacts>>,
     pub(crate) stack_depths: BTreeMap<Slot, u32>,
     pub(crate) kernel_marks: BTreeSet<Slot>,
+    /// For each slot, whether it has defined 32 bits of a register.
+    pub(crate) narrow_definitions: Vec<bool>,
     pub(crate) steps: u32,
 }
 
@@ -291,6 +317,12 @@ impl Facts {
         self.stack_depths.get(&function).copied().unwrap_or(0)
     }
 
+    /// Whether the instruction at `slot` can run, and defines the low half of a register and clears the
+    /// rest. A load of a packet pointer from a 32-bit field of the context does not.
+    pub fn is_narrow_definition(&self, slot: Slot) -> bool {
+        self.narrow_definitions.get(slot.index()) == Some(&true)
+    }
+
     /// The 32-bit definitions that Linux marks for zero-extension: those that some path reads with a
     /// 64-bit instruction. [`marks`](crate::marks) keeps only the ones that matter.
     pub fn kernel_marks(&self) -> &BTreeSet<Slot> {
@@ -300,6 +332,16 @@ impl Facts {
     /// How many instructions the walk visited: Linux's "processed insns".
     pub fn steps(&self) -> u32 {
         self.steps
+    }
+
+    /// The context that the call at `slot` enters, if that belongs to this call alone.
+    pub(crate) fn followed_callee(&self, context: Context, slot: Slot) -> Option<Context> {
+        self.callee(context, slot).filter(|&callee| self.call_site(callee).is_some())
+    }
+
+    /// Whether some global function was not followed into from its callers.
+    pub(crate) fn has_opaque_calls(&self) -> bool {
+        self.contexts.iter().skip(1).any(|context| context.call_site.is_none())
     }
 
     pub(crate) fn at_mut(&mut self, context: Context, slot: Slot) -> &mut SlotFacts {

@@ -3,21 +3,33 @@
 //! [`verify`] walks every path of a program with abstract values, as Linux does for a privileged loader,
 //! and gives either a [`Refusal`] or [`Facts`] that hold on every execution. Two analyses build on those:
 //! [`marks`] finds the 32-bit results whose high half matters, and [`Ranges`] bounds every number.
-#![allow(dead_code)]
 
 mod facts;
+mod fields;
+mod graph;
+mod location;
+mod marks;
+mod ranges;
 mod refusal;
 mod scalar;
+mod signatures;
+mod structure;
 mod value;
+mod walk;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use xdpfit_bpf::{Program, Reg, Slot};
 
 pub use facts::{Context, Facts, Kinds, SlotFacts, Target};
-pub use refusal::{Cause, Reason, Refusal};
+pub use marks::{Marks, marks};
+pub use ranges::Ranges;
+pub use refusal::{Cause, Limit, Reason, Refusal};
 pub use scalar::{KnownBits, Scalar};
 pub use value::{Pointer, Region, SocketKind, StackByte, Value};
+pub use walk::Visit;
+
+use walk::{GlobalCalls, walk};
 
 /// The most instructions that the walk may visit, as in Linux.
 pub const STEP_LIMIT: u32 = 1_000_000;
@@ -33,18 +45,30 @@ pub enum Kernel {
     Latest,
 }
 
-/// How to verify.
-#[derive(Clone, Debug, Default)]
+/// How to verify. The default suits a compiler: the latest kernel's verdict, and the most exact facts.
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// Which Linux to agree with.
     pub kernel: Kernel,
+    /// Whether the facts of a global function come from its actual callers, where they can. Linux knows
+    /// only the types of its parameters, and the verdict is always reached that way.
+    pub follow_global_calls: bool,
+    /// Registers whose number counts as mattering at an instruction, so that no path that brings another
+    /// one there is pruned. This shows an observer what pruning would hide from it.
+    pub always_precise: BTreeSet<(Slot, Reg)>,
 }
 
 impl Options {
-    /// The defaults, for `kernel`.
+    /// The verdict of `kernel`, and no more facts than it derives itself.
     pub fn for_kernel(kernel: Kernel) -> Self {
-        Self { kernel }
+        Self { kernel, follow_global_calls: false, always_precise: BTreeSet::new() }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { follow_global_calls: true, ..Self::for_kernel(Kernel::Latest) }
     }
 }
 
@@ -58,70 +82,18 @@ pub fn verify(program: &Program, options: &Options) -> Result<Facts, Refusal> {
 ///
 /// Numbers seen this way do not cover every execution: a pruned path may carry others.
 pub fn verify_observed(
-    _program: &Program,
-    _options: &Options,
-    _observer: &mut dyn FnMut(&Visit<'_>),
+    program: &Program,
+    options: &Options,
+    observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
-    Err(Refusal::new(Slot(0), Reason::Unsupported("any program yet".into())))
-}
-
-/// The state of one path, just before an instruction.
-pub struct Visit<'a>(&'a Value);
-
-impl Visit<'_> {
-    /// The instruction.
-    pub fn slot(&self) -> Slot {
-        Slot(0)
+    structure::check(program)?;
+    let facts = walk(program, options, GlobalCalls::Opaque, observer)?;
+    if options.follow_global_calls
+        && facts.has_opaque_calls()
+        && let Ok(mut followed) = walk(program, options, GlobalCalls::Followed, &mut |_| {})
+    {
+        followed.steps = facts.steps;
+        return Ok(followed);
     }
-
-    /// How many calls deep the path is: 0 in the entry function, and in a global function.
-    pub fn depth(&self) -> u8 {
-        0
-    }
-
-    /// What `reg` holds.
-    pub fn reg(&self, _reg: Reg) -> &Value {
-        self.0
-    }
-
-    /// What is known of the byte at `offset` from the frame pointer of the frame at `depth`.
-    pub fn stack_byte(&self, _depth: u8, _offset: i64) -> StackByte {
-        StackByte::Unwritten
-    }
-}
-
-/// The 32-bit definitions whose high half must be cleared.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Marks(BTreeMap<Slot, Slot>);
-
-impl Marks {
-    /// Whether the high half of the result at `slot` must be cleared.
-    pub fn contains(&self, slot: Slot) -> bool {
-        self.0.contains_key(&slot)
-    }
-
-    /// Each marked definition, in order, with an instruction that reads its high half.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (Slot, Slot)> {
-        self.0.iter().map(|(&definition, &reader)| (definition, reader))
-    }
-}
-
-/// Finds the 32-bit definitions whose high half must be cleared.
-pub fn marks(_program: &Program, _facts: &Facts) -> Marks {
-    Marks::default()
-}
-
-/// Bounds on every register that hold on every execution.
-pub struct Ranges;
-
-impl Ranges {
-    /// Analyses a verified program.
-    pub fn new(_program: &Program, _facts: &Facts) -> Self {
-        Self
-    }
-
-    /// What `reg` may hold before the instruction at `slot`. A pointer may be any number.
-    pub fn before(&self, _slot: Slot, _reg: Reg) -> Scalar {
-        Scalar::UNKNOWN
-    }
+    Ok(facts)
 }

@@ -1,46 +1,297 @@
-//! Sets of numbers.
+//! Sets of numbers, described as Linux describes them: known bits, and the bounds of the whole register
+//! and of its low half, each both signed and unsigned.
+//!
+//! No one description implies the others, so after each operation they exchange what they know
+//! ([`Scalar::reconciled`]). The operations are as precise as those of the chosen [`Kernel`] and on purpose
+//! no more so, because the verdict and the driver's choice of code both depend on them.
 
+mod arithmetic;
+mod compare;
+mod interval;
 mod known_bits;
+#[cfg(test)]
+mod tests;
 
+use std::fmt;
+
+use xdpfit_bpf::Size;
+
+pub(crate) use compare::Outcomes;
+pub(crate) use interval::{Interval, View};
 pub use known_bits::KnownBits;
 
-/// A set of 64-bit numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Scalar(KnownBits);
+use crate::Kernel;
+use interval::Wrapped;
 
-#[allow(missing_docs)]
+/// A set of 64-bit numbers that is never empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Scalar {
+    bits: KnownBits,
+    unsigned: [u64; 2],
+    signed: [i64; 2],
+    low_unsigned: [u32; 2],
+    low_signed: [i32; 2],
+}
+
 impl Scalar {
-    pub const UNKNOWN: Self = Self(KnownBits::UNKNOWN);
-    pub const ZERO: Self = Self(KnownBits::constant(0));
+    /// Every number.
+    pub const UNKNOWN: Self = Self {
+        bits: KnownBits::UNKNOWN,
+        unsigned: [0, u64::MAX],
+        signed: [i64::MIN, i64::MAX],
+        low_unsigned: [0, u32::MAX],
+        low_signed: [i32::MIN, i32::MAX],
+    };
+    pub(crate) const ZERO: Self = Self::constant(0);
+
+    pub(crate) const fn constant(value: u64) -> Self {
+        Self {
+            bits: KnownBits::constant(value),
+            unsigned: [value; 2],
+            signed: [value as i64; 2],
+            low_unsigned: [value as u32; 2],
+            low_signed: [value as i32; 2],
+        }
+    }
+
+    /// An instruction's immediate, sign-extended.
+    pub(crate) const fn immediate(value: i32) -> Self {
+        Self::constant(value as i64 as u64)
+    }
+
+    /// What a zero-extending load of `size` can give.
+    pub(crate) fn of_size(size: Size) -> Self {
+        let max = size.truncate(u64::MAX);
+        match size {
+            Size::Double => Self::UNKNOWN,
+            _ => Self {
+                bits: KnownBits::new(0, max),
+                unsigned: [0, max],
+                signed: [0, max as i64],
+                low_unsigned: [0, max as u32],
+                low_signed: if size == Size::Word { Self::UNKNOWN.low_signed } else { [0, max as i32] },
+            },
+        }
+    }
+
+    /// The numbers that `view` reads as one of `interval`.
+    pub(crate) fn between(view: View, interval: Interval) -> Self {
+        Self::derive(Kernel::Latest, KnownBits::UNKNOWN, [(view, Some(interval))])
+    }
+
+    /// The bits that all the numbers share.
     pub fn bits(&self) -> KnownBits {
-        self.0
+        self.bits
     }
+
+    /// The number, if there is only one.
     pub fn as_constant(&self) -> Option<u64> {
-        self.0.as_constant()
+        self.bits.as_constant()
     }
-    pub fn contains(&self, value: u64) -> bool {
-        self.0.contains(value)
-    }
+
+    /// The least, read as unsigned.
     pub fn umin(&self) -> u64 {
-        0
+        self.unsigned[0]
     }
+
+    /// The greatest, read as unsigned.
     pub fn umax(&self) -> u64 {
-        u64::MAX
+        self.unsigned[1]
     }
+
+    /// The least, read as signed.
     pub fn smin(&self) -> i64 {
-        i64::MIN
+        self.signed[0]
     }
+
+    /// The greatest, read as signed.
     pub fn smax(&self) -> i64 {
-        i64::MAX
+        self.signed[1]
     }
-    /// The low half, zero-extended.
+
+    /// The low halves, zero-extended.
     pub fn low_half(&self) -> Self {
-        *self
+        self.truncate(Size::Word, Kernel::Latest)
+    }
+
+    /// Whether `value` is one of the numbers.
+    pub fn contains(&self, value: u64) -> bool {
+        self.covers(&Self::constant(value))
+    }
+
+    /// Whether every number of `other` is one of these.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        View::ALL.iter().all(|&view| self.bounds(view).covers(other.bounds(view)))
+            && self.bits.covers(other.bits)
+    }
+
+    /// Whether every number is unchanged by truncation to `size`.
+    pub(crate) fn fits(&self, size: Size) -> bool {
+        size.truncate(self.umax()) == self.umax()
+    }
+
+    /// The low `size` of the numbers, if they all have the same.
+    pub(crate) fn constant_in(&self, size: Size) -> Option<u64> {
+        self.bits.truncate(size).as_constant()
+    }
+
+    /// A set that covers both.
+    pub(crate) fn join(&self, other: &Self) -> Self {
+        let mut both = Self { bits: self.bits.join(other.bits), ..*self };
+        for view in View::ALL {
+            both.set_bounds(view, self.bounds(view).join(other.bounds(view)));
+        }
+        both
+    }
+
+    /// Like [`Self::join`], but each bound that must move jumps to the next of the sorted `stops`, or else
+    /// to its extreme. So a loop that keeps widening a value comes to rest.
+    pub(crate) fn widen(&self, other: &Self, stops: &[i64]) -> Self {
+        let mut wider = Self { bits: self.bits.join(other.bits), ..*self };
+        for view in View::ALL {
+            let (old, new, extreme) = (self.bounds(view), other.bounds(view), view.everything());
+            let stop_at = |index: usize| stops.get(index).map(|&stop| i128::from(stop));
+            let below = stops.partition_point(|&stop| i128::from(stop) <= new.min).checked_sub(1);
+            let above = stops.partition_point(|&stop| i128::from(stop) < new.max);
+            let min = below.and_then(stop_at).map_or(extreme.min, |stop| stop.max(extreme.min));
+            let max = stop_at(above).map_or(extreme.max, |stop| stop.min(extreme.max));
+            let min = if new.min < old.min { min } else { old.min };
+            let max = if new.max > old.max { max } else { old.max };
+            wider.set_bounds(view, Interval::new(min, max));
+        }
+        // Carries would otherwise uncover one more bit on each turn of a loop.
+        if wider.bits != self.bits {
+            let lowest_unknown = wider.bits.unknown().trailing_zeros();
+            let newly_unknown = KnownBits::of_range(wider.umin(), wider.umax()).unknown();
+            let unknown = newly_unknown >> lowest_unknown << lowest_unknown;
+            wider.bits = KnownBits::new(wider.bits.ones(), wider.bits.unknown() | unknown);
+        }
+        wider
+    }
+
+    #[inline]
+    pub(crate) fn bounds(&self, view: View) -> Interval {
+        match view {
+            View::U64 => Interval::new(self.unsigned[0], self.unsigned[1]),
+            View::S64 => Interval::new(self.signed[0], self.signed[1]),
+            View::U32 => Interval::new(self.low_unsigned[0], self.low_unsigned[1]),
+            _ => Interval::new(self.low_signed[0], self.low_signed[1]),
+        }
+    }
+
+    #[inline]
+    fn set_bounds(&mut self, view: View, Interval { min, max }: Interval) {
+        match view {
+            View::U64 => self.unsigned = [min as u64, max as u64],
+            View::S64 => self.signed = [min as i64, max as i64],
+            View::U32 => self.low_unsigned = [min as u32, max as u32],
+            _ => self.low_signed = [min as i32, max as i32],
+        }
+    }
+
+    /// Drops the numbers that `view` reads as outside `interval`. `None` if that is all of them.
+    #[inline]
+    fn restrict(&mut self, view: View, interval: Interval) -> Option<()> {
+        self.set_bounds(view, self.bounds(view).meet(interval)?);
+        Some(())
+    }
+
+    /// Drops the numbers that lack `bits`. `None` if that is all of them.
+    fn restrict_bits(&mut self, bits: KnownBits) -> Option<()> {
+        self.bits.overlaps(bits).then(|| self.bits = self.bits.meet(bits))
+    }
+
+    /// The numbers with these bits, and within whichever bounds are given.
+    fn derive(
+        kernel: Kernel,
+        bits: KnownBits,
+        bounds: impl IntoIterator<Item = (View, Option<Interval>)>,
+    ) -> Self {
+        let mut result = Self { bits, ..Self::UNKNOWN };
+        let possible = bounds.into_iter().all(|(view, interval)| {
+            interval.is_none_or(|interval| result.restrict(view, interval).is_some())
+        });
+        // Only the operands of an impossible path contradict each other, and there any result will do.
+        result.reconciled(kernel).filter(|_| possible).unwrap_or(Self::UNKNOWN)
+    }
+
+    /// Tightens each description by the others. `None` if they contradict each other.
+    pub(crate) fn reconciled(mut self, kernel: Kernel) -> Option<Self> {
+        self.bounds_from_bits()?;
+        if let Some(value) = self.as_constant() {
+            return Some(Self::constant(value));
+        }
+        for _ in 0..if kernel == Kernel::Linux6_12 { 2 } else { 3 } {
+            let before = self;
+            self.bounds_from_bounds(kernel)?;
+            if self == before {
+                break;
+            }
+        }
+        self.restrict_bits(KnownBits::of_range(self.umin(), self.umax()))?;
+        let low = KnownBits::of_range(self.low_unsigned[0].into(), self.low_unsigned[1].into());
+        self.restrict_bits(KnownBits::UNKNOWN.with_low(Size::Word, low))?;
+        self.bounds_from_bits()?;
+        Some(self)
+    }
+
+    #[inline]
+    fn bounds_from_bits(&mut self) -> Option<()> {
+        for view in View::ALL {
+            // A sign bit counts the other way round.
+            let sign = if view.signed { self.bits.unknown() & 1 << (view.size.bits() - 1) } else { 0 };
+            let (least, greatest) = (self.bits.ones() | sign, self.bits.possible() & !sign);
+            self.restrict(view, Interval::new(view.read(least), view.read(greatest)))?;
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn bounds_from_bounds(&mut self, kernel: Kernel) -> Option<()> {
+        for wide in [View::U64, View::S64] {
+            self.carry_over(wide, View::U32, kernel)?;
+            self.carry_over(wide, View::S32, kernel)?;
+        }
+        self.carry_over(View::U32, View::S32, kernel)?;
+        self.carry_over(View::S32, View::U32, kernel)?;
+        self.carry_over(View::U64, View::S64, kernel)?;
+        self.carry_over(View::S64, View::U64, kernel)?;
+
+        // The extremes of the whole register must have low halves that are possible.
+        let low = self.bounds(View::U32);
+        for wide in [View::U64, View::S64] {
+            let high = self.bounds(wide).map(|bound| bound >> 32 << 32);
+            self.restrict(wide, Interval::new(high.min | low.min, high.max | low.max))?;
+        }
+        // A number that fits 32 signed bits equals its low half.
+        if View::S32.everything().covers(self.bounds(View::S64)) && self.low_signed[0] >= 0 {
+            self.restrict(View::S64, self.bounds(View::S32))?;
+            self.restrict(View::U64, self.bounds(View::S32))?;
+        }
+        Some(())
+    }
+
+    /// Restricts the view `to` by the bounds of the view `from`, which is at least as wide.
+    #[inline]
+    fn carry_over(&mut self, from: View, to: View, kernel: Kernel) -> Option<()> {
+        match self.bounds(from).wrapped(to) {
+            Wrapped::Whole(interval) => self.restrict(to, interval),
+            Wrapped::Split(..) if kernel == Kernel::Linux6_12 => Some(()),
+            Wrapped::Split(low, high) => {
+                let pieces = [low, high].into_iter().filter_map(|piece| piece.meet(self.bounds(to)));
+                self.restrict(to, pieces.reduce(Interval::join)?)
+            }
+        }
     }
 }
 
-impl std::fmt::Display for Scalar {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("a number")
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bounded_as_signed = self.smin() > i64::MIN && self.smax() < i64::MAX;
+        match self.as_constant() {
+            Some(_) => write!(f, "the number {}", self.smin()),
+            None if bounded_as_signed => write!(f, "a number from {} to {}", self.smin(), self.smax()),
+            None => f.write_str("a number without bounds"),
+        }
     }
 }

@@ -1,0 +1,83 @@
+//! Which 32-bit results need their high half cleared.
+//!
+//! BPF says that all do, but a 32-bit machine pays an instruction for each, and most are never looked at.
+//! Linux marks every result that a 64-bit instruction reads. Here a backward analysis finds the *bits* that
+//! can affect the program's behaviour ([`demand`]), through arithmetic, stack slots and calls, so a 64-bit
+//! copy, spill or addition whose high half goes nowhere marks nothing.
+//!
+//! That analysis merges paths, and so may pair a definition with a use that no real path takes it to. The
+//! walk does not, so only the definitions that it also saw read as 64 bits are kept.
+
+mod demand;
+mod patch;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xdpfit_bpf::{Program, Slot};
+
+use crate::Facts;
+use crate::graph::{Edge, Graph};
+use demand::Demands;
+
+/// The 32-bit definitions whose high half must be cleared.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    readers: BTreeMap<Slot, Slot>,
+}
+
+impl Marks {
+    /// Whether the high half of the result at `slot` must be cleared.
+    pub fn contains(&self, slot: Slot) -> bool {
+        self.readers.contains_key(&slot)
+    }
+
+    /// An instruction that reads the high half of the result at `slot`, if that is marked.
+    pub fn reader(&self, slot: Slot) -> Option<Slot> {
+        self.readers.get(&slot).copied()
+    }
+
+    /// Each marked definition, in order, with an instruction that reads its high half.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (Slot, Slot)> {
+        self.readers.iter().map(|(&definition, &reader)| (definition, reader))
+    }
+}
+
+/// Finds the 32-bit definitions whose high half must be cleared. The high half of any other may hold
+/// anything, without changing what the program does.
+pub fn marks(program: &Program, facts: &Facts) -> Marks {
+    let mut marks = Marks::default();
+    if facts.kernel_marks().is_empty() {
+        return marks;
+    }
+    let Graph { blocks, .. } = Graph::new(program, facts);
+    let mut predecessors = vec![Vec::new(); blocks.len()];
+    for (index, block) in blocks.iter().enumerate() {
+        for &(_, next) in &block.successors {
+            predecessors[next].push(index);
+        }
+    }
+
+    let mut at_start = vec![Demands::default(); blocks.len()];
+    let mut work: BTreeSet<usize> = (0..blocks.len()).collect();
+    while let Some(index) = work.pop_last() {
+        let block = &blocks[index];
+        let mut demands = Demands::default();
+        for &(edge, next) in &block.successors {
+            demands.join(&at_start[next]);
+            if edge == Edge::Call {
+                demands.leave_frame(block.depth + 1);
+            }
+        }
+        for (slot, insn) in program.code.range(block.slots.clone()).rev() {
+            let reader = insn.defines().and_then(|reg| demands.high_half_reader(block.depth, reg));
+            if let Some(reader) = reader.filter(|_| facts.kernel_marks().contains(&slot)) {
+                marks.readers.insert(slot, reader);
+            }
+            demands.step_back(facts, block, slot, insn);
+        }
+        if at_start[index].join(&demands) {
+            work.extend(&predecessors[index]);
+        }
+    }
+    marks
+}
