@@ -3,14 +3,21 @@
 // `println!` panics when the reader has gone. Results go through `common::output::stdout`.
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
+mod apply;
 mod common;
 mod completions;
+mod demo;
+mod device;
+mod load;
+mod stats;
+mod status;
+mod unload;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::common::status::{self, Status};
+use crate::common::status::{Status, exit_code};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,15 +41,27 @@ struct Cli {
 /// Each subcommand's help is the comment on its `Args`.
 #[derive(Subcommand)]
 enum Command {
+    Load(load::Args),
+    Unload(unload::Args),
+    Status(status::Args),
+    Demo(demo::Args),
+    Apply(apply::Args),
+    Stats(stats::Args),
     Completions(completions::Args),
 }
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::Load(args) => load::main(args),
+        Command::Unload(args) => unload::main(args),
+        Command::Status(args) => status::main(args),
+        Command::Demo(args) => demo::main(args),
+        Command::Apply(args) => apply::main(args),
+        Command::Stats(args) => stats::main(args),
         Command::Completions(args) => completions::main(args),
     }
 }
 
 fn main() -> ExitCode {
-    status::exit_code(dispatch(Cli::parse().command))
+    exit_code(dispatch(Cli::parse().command).map_err(device::advise))
 }

@@ -33,13 +33,9 @@ pub(crate) fn removable_attachments(interface: &Interface, force: bool) -> Resul
     }
 }
 
-/// Attaches `new` in `mode`, and detaches everything in `old`. After a failure `old` is still running.
-pub(crate) fn replace(
-    interface: &Interface,
-    old: &[Attachment],
-    mode: Mode,
-    new: BorrowedFd,
-) -> Result<(), Error> {
+/// Attaches `new`, and detaches everything in `old`. After a failure `old` is still running.
+pub(crate) fn replace(interface: &Interface, old: &[Attachment], new: &Attachment) -> Result<(), Error> {
+    let (mode, new) = (new.mode, new.fd());
     let (mut removed, mut same_mode, mut other_side) = (Vec::new(), None, None);
     let mut attach = || {
         for attachment in old {

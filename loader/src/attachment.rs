@@ -62,6 +62,11 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    pub(crate) fn open(mode: Mode, id: u32) -> io::Result<Self> {
+        let program = sys::open_program(id)?;
+        Ok(Self { mode, id, record: Record::of(&program), program })
+    }
+
     /// Where it runs.
     pub fn mode(&self) -> Mode {
         self.mode
@@ -88,15 +93,17 @@ impl Attachment {
 }
 
 impl Interface {
+    /// The mode of the program that xdpfit has loaded on it, if any.
+    pub fn current_mode(&self) -> Result<Option<Mode>, Error> {
+        Ok(self.attachments()?.iter().find(|attachment| attachment.record.is_some()).map(Attachment::mode))
+    }
+
     /// Its programs: none, one, or one on the host and one on the card.
     pub fn attachments(&self) -> Result<Vec<Attachment>, Error> {
-        let open = |&(mode, id): &(Mode, u32)| {
-            let program = sys::open_program(id)?;
-            io::Result::Ok(Attachment { mode, id, record: Record::of(&program), program })
-        };
         let mut program_ids = self.program_ids.clone();
         for _ in 0..OPEN_ATTEMPTS {
-            match program_ids.iter().map(open).collect::<io::Result<_>>() {
+            match program_ids.iter().map(|&(mode, id)| Attachment::open(mode, id)).collect::<io::Result<_>>()
+            {
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
                     program_ids = Self::find(&self.name)?.program_ids;
                 }

@@ -5,7 +5,7 @@
 
 use aya_obj::btf::BtfKind;
 use aya_obj::generated::bpf_func_info;
-use xdpfit_bpf::{Insn, Linkage, Param, Program, ProgramKind};
+use xdpfit_bpf::{Insn, Linkage, MapDef, Param, Program, ProgramKind};
 
 const MAGIC_AND_VERSION: u32 = 0x0001_eb9f;
 const HEADER_BYTES: u32 = 24;
@@ -48,6 +48,15 @@ impl Types {
             bpf_func_info { insn_off: function.slots.start.0, type_id }
         });
         Some(described.collect())
+    }
+
+    /// The key and the value of a map whose value holds a spin lock at `offset`.
+    pub(crate) fn locked_map(&mut self, def: &MapDef, offset: u32) -> (u32, u32) {
+        // An array's key must be described as an integer.
+        let key = if def.key_size == 4 { self.integer(4) } else { self.opaque("key", def.key_size) };
+        let lock = self.opaque("bpf_spin_lock", 4);
+        let member = [self.string("lock"), lock, offset.wrapping_mul(8)];
+        (key, self.add("value", BtfKind::Struct, 1, def.value_size, &member))
     }
 
     fn prototype(&mut self, params: &[Param], returns_scalar: bool, kind: ProgramKind) -> u32 {

@@ -88,6 +88,11 @@ impl BuiltIn {
         self.name
     }
 
+    /// The name of one build, such as `filter.v3`.
+    pub fn full_name(self, build: Build) -> String {
+        format!("{}.{build}", self.name)
+    }
+
     /// The ELF object of one build. It has no particular alignment.
     pub fn object(self, build: Build) -> &'static [u8] {
         match build {

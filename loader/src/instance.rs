@@ -81,7 +81,15 @@ fn create_map(def: &MapDef, home: Home) -> Result<Map, Error> {
 
 fn try_create_map(def: &MapDef, home: Home) -> io::Result<Map> {
     let mut def = def.clone();
-    let mut extras = MapExtras { ifindex: home.ifindex(), ..MapExtras::default() };
+    let inner = def.inner.as_deref().map(|inner| try_create_map(inner, home)).transpose()?;
+    let mut types = Types::new();
+    let key_and_value = def.spin_lock.map(|offset| types.locked_map(&def, offset));
+    let btf = key_and_value.map(|_| sys::load_btf(&types.to_bytes())).transpose()?;
+    let mut extras = MapExtras {
+        ifindex: home.ifindex(),
+        inner: inner.as_ref().map(AsFd::as_fd),
+        btf: btf.as_ref().zip(key_and_value).map(|(btf, (key, value))| (btf.as_fd(), key, value)),
+    };
     if def.kind == MapKind::PERF_EVENT_ARRAY {
         // Events are delivered on the host even from a card. No size means an entry for each CPU.
         extras.ifindex = 0;

@@ -125,6 +125,11 @@ impl Interface {
         &self.name
     }
 
+    /// Whether the program with this id is attached to it.
+    pub fn runs(&self, program_id: u32) -> bool {
+        self.program_ids.iter().any(|&(_, id)| id == program_id)
+    }
+
     /// Whether this is a veth that loses what a native program sends with `XDP_TX`, because its peer has neither
     /// an XDP program nor GRO. Kernels before 6.3 do not tell, so there every veth is suspect.
     pub fn loses_xdp_tx(&self) -> bool {

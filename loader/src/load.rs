@@ -28,7 +28,7 @@ pub struct LoadRequest<'a> {
     pub object: Option<&'a [u8]>,
     /// Where it came from, for the [`Record`].
     pub source: &'a str,
-    /// Without one: the mode of the program that is replaced, or else native, or generic if the driver has no XDP.
+    /// Without one it is native, or generic if the driver has no XDP.
     pub mode: Option<Mode>,
     /// Whether to replace a program that xdpfit did not load.
     pub force: bool,
@@ -45,10 +45,8 @@ impl<'a> LoadRequest<'a> {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Loaded {
-    /// The kernel's id for the program.
-    pub id: u32,
-    /// Where it runs.
-    pub mode: Mode,
+    /// The new program.
+    pub attachment: Attachment,
     /// The programs that were detached.
     pub replaced: Vec<Attachment>,
     /// Whether it is a filter that has taken over the rules and counters of the one before.
@@ -69,9 +67,7 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
         )));
     }
     let replaced = removable_attachments(interface, request.force)?;
-    let ours = replaced.iter().find(|attachment| attachment.record.is_some());
-    let chosen_mode = request.mode.or(ours.map(Attachment::mode));
-    let mut mode = chosen_mode.unwrap_or(Mode::Native);
+    let mode = request.mode.unwrap_or(Mode::Native);
     let home = Home::of(interface, mode);
     if home != Home::Host {
         require_card(interface)?;
@@ -98,18 +94,17 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
     };
 
     let record = Record::new(&program.name, request.source, since);
-    let id = record.bind_to(fd.as_fd()).and_then(|()| sys::program_id(fd.as_fd()));
-    let id =
-        id.map_err(|cause| Error::system("mark the program as xdpfit's, which needs Linux 5.10", cause))?;
-    match replace(interface, &replaced, mode, fd.as_fd()) {
-        Err(Error::UnsupportedMode { .. }) if chosen_mode.is_none() => {
-            mode = Mode::Generic;
-            replace(interface, &replaced, mode, fd.as_fd())?;
+    let marked =
+        record.bind_to(fd.as_fd()).and_then(|()| Attachment::open(mode, sys::program_id(fd.as_fd())?));
+    let mut attachment = marked.map_err(|cause| Error::system("mark the program as xdpfit's", cause))?;
+    match replace(interface, &replaced, &attachment) {
+        Err(Error::UnsupportedMode { .. }) if request.mode.is_none() => {
+            attachment.mode = Mode::Generic;
+            replace(interface, &replaced, &attachment)?;
         }
         result => result?,
     }
-    let fell_back = chosen_mode.is_none() && mode == Mode::Generic;
-    Ok(Loaded { id, mode, replaced, kept_state, fell_back, without_aya })
+    Ok(Loaded { fell_back: attachment.mode != mode, attachment, replaced, kept_state, without_aya })
 }
 
 /// The kernel answers `EINVAL` both for a device without offload and for a program that a card refuses. Offering a

@@ -117,7 +117,7 @@ impl Filter {
 
     /// Whether this very program is on `interface`.
     pub fn is_attached_to(&self, interface: &Interface) -> bool {
-        interface.program_ids.contains(&(self.mode, self.program_id))
+        interface.runs(self.program_id)
     }
 
     /// Reads the rules that are in force.

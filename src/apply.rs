@@ -1,0 +1,100 @@
+//! `xdpfit apply`: makes the filter's maps equal a file.
+
+mod follow;
+mod rules_file;
+mod watch;
+
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+use xdpfit_loader::filter::{Action, Filter, Queue};
+use xdpfit_loader::{Interface, Mode};
+
+use crate::common::options::Format;
+use crate::common::output::{print_json, stdout};
+use crate::common::status::Status;
+use crate::common::terminal::{progress_bar, safe};
+use crate::device;
+
+const EXAMPLES: &str = r#"The file:
+  [block]
+  addresses = ["192.0.2.7", "2001:db8::7"]   # source addresses
+  address_files = ["blocklist.txt"]          # one a line, with # comments
+  ports = ["udp/1900", "tcp/23"]             # destination ports
+  signature = "${jndi:"                      # or signature_hex = "de ad be ef"
+
+Examples:
+  xdpfit apply rules.toml --iface eth0 --dry-run
+  xdpfit apply rules.toml --iface eth0
+  xdpfit apply rules.toml --iface eth0 --watch"#;
+
+/// Make the filter's rules equal a file
+///
+/// Only the difference is sent, so a rule that stays in the file stays in force.
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// The rules, in TOML
+    rules: PathBuf,
+    /// The network interface
+    #[arg(long, value_name = "IF")]
+    iface: String,
+    /// Print the difference, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Keep following the file, and load the filter whenever the interface has no program
+    #[arg(long, conflicts_with_all = ["dry_run", "format"])]
+    watch: bool,
+    /// The mode in which --watch loads the filter [default: the one that it last ran in]
+    #[arg(long, requires = "watch", value_parser = device::mode_parser())]
+    mode: Option<Mode>,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    interface: &'a str,
+    rules: usize,
+    added: usize,
+    removed: usize,
+    /// Listed only by a dry run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    changes: Option<Vec<String>>,
+}
+
+pub(crate) fn main(args: Args) -> Result<Status> {
+    if args.watch {
+        match watch::run(&args.rules, &args.iface, args.mode)? {}
+    }
+    let wanted = rules_file::read(&args.rules, &mut |_| {})?;
+    let filter = Filter::open(&Interface::find(&args.iface)?)?;
+    let mut queue = Queue::between(&filter.rules()?, &wanted);
+    let added = queue.iter().filter(|change| change.action == Action::Add).count();
+    let removed = queue.iter().len() - added;
+    let changes = args.dry_run.then(|| queue.iter().map(ToString::to_string).collect());
+    if !args.dry_run {
+        let bar = progress_bar((added + removed) as u64, "{pos}/{len} updates");
+        while !queue.is_empty() {
+            bar.inc(filter.send(&mut queue)? as u64);
+        }
+    }
+
+    if args.format == Format::Json {
+        print_json(&Report { interface: &args.iface, rules: wanted.len(), added, removed, changes })?;
+        return Ok(Status::Success);
+    }
+    let (mut out, interface) = (BufWriter::new(stdout()), safe(&args.iface));
+    match changes {
+        Some(changes) => {
+            changes.iter().try_for_each(|change| writeln!(out, "{change}"))?;
+            writeln!(out, "{interface}: {added} to add, {removed} to remove; nothing was changed")?;
+        }
+        None => writeln!(out, "{interface}: {added} added, {removed} removed; blocking {wanted}")?,
+    }
+    out.flush()?;
+    Ok(Status::Success)
+}

@@ -1,0 +1,121 @@
+//! Reads the rules again whenever one of their files has changed.
+//!
+//! Changes are found by comparing each path's metadata, which sees through renames, swapped links and network
+//! filesystems. That cannot tell a file that is half written from one that is finished, and reading an emptied file
+//! would lift every rule. So inotify on the files' folders tells when a writer has started and not yet closed.
+
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use anyhow::{Context, Result};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+use xdpfit_loader::filter::Rules;
+
+use super::rules_file;
+
+const POLL_PERIOD: Duration = Duration::from_millis(50);
+
+/// A write shows in the file a moment before its event is queued.
+const EVENT_DELAY: Duration = Duration::from_millis(10);
+
+/// Some changes, such as `truncate(2)`, are followed by no close. After this long a writer is taken to be done.
+const WRITER_PATIENCE: Duration = Duration::from_secs(30);
+
+/// A watch descriptor of a folder, and a name in it.
+type FolderEntry = (i32, OsString);
+
+pub(super) struct Follower {
+    path: PathBuf,
+    inotify: OwnedFd,
+    /// The files that were last read, each with its metadata from just before.
+    stamps: Vec<(PathBuf, Option<Stamp>)>,
+    /// The same files, each with the time of its last write if the writer still has it open.
+    writers: HashMap<FolderEntry, Option<Instant>>,
+    /// Whether any has been written in place since the last reading began.
+    was_written: bool,
+}
+
+#[derive(PartialEq)]
+struct Stamp {
+    identity: (u64, u64),
+    size: u64,
+    changed: (i64, i64),
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let file = fs::metadata(path).ok()?;
+    Some(Stamp {
+        identity: (file.dev(), file.ino()),
+        size: file.len(),
+        changed: (file.ctime(), file.ctime_nsec()),
+    })
+}
+
+impl Follower {
+    pub(super) fn new(path: &Path) -> Result<Self> {
+        let inotify =
+            inotify::init(CreateFlags::NONBLOCK | CreateFlags::CLOEXEC).context("cannot watch files")?;
+        Ok(Self {
+            path: path.to_owned(),
+            inotify,
+            stamps: Vec::new(),
+            writers: HashMap::new(),
+            was_written: true,
+        })
+    }
+
+    /// Waits until the files are whole and differ from the last reading, and reads them.
+    pub(super) fn next_version(&mut self) -> Result<Rules> {
+        loop {
+            self.take_events();
+            let is_open = self.writers.values().flatten().any(|write| write.elapsed() < WRITER_PATIENCE);
+            if !is_open && (self.was_written || self.stamps.iter().any(|(path, old)| stamp(path) != *old)) {
+                let rules = self.read();
+                thread::sleep(EVENT_DELAY);
+                self.take_events();
+                if !self.was_written {
+                    return rules;
+                }
+            }
+            thread::sleep(POLL_PERIOD);
+        }
+    }
+
+    fn read(&mut self) -> Result<Rules> {
+        self.was_written = false;
+        self.stamps.clear();
+        self.writers.clear();
+        rules_file::read(&self.path, &mut |path| {
+            self.writers.extend(watch_folder(&self.inotify, path).map(|entry| (entry, None)));
+            self.stamps.push((path.to_owned(), stamp(path)));
+        })
+    }
+
+    fn take_events(&mut self) {
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let mut events = inotify::Reader::new(&self.inotify, &mut buffer);
+        while let Ok(event) = events.next() {
+            let name = OsStr::from_bytes(event.file_name().unwrap_or_default().to_bytes());
+            if event.events().contains(ReadFlags::QUEUE_OVERFLOW) {
+                self.was_written = true;
+            } else if let Some(writer) = self.writers.get_mut(&(event.wd(), name.to_owned())) {
+                *writer = event.events().intersects(ReadFlags::CREATE | ReadFlags::MODIFY).then(Instant::now);
+                self.was_written |= writer.is_some();
+            }
+        }
+    }
+}
+
+/// Watches the folder that really holds `path`. Without one the file is missing, which its stamp notices.
+fn watch_folder(inotify: &OwnedFd, path: &Path) -> Option<FolderEntry> {
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path)).ok()?;
+    let events = WatchFlags::CREATE | WatchFlags::MODIFY | WatchFlags::CLOSE_WRITE | WatchFlags::MOVED_TO;
+    Some((inotify::add_watch(inotify, path.parent()?, events).ok()?, path.file_name()?.to_owned()))
+}

@@ -1,0 +1,99 @@
+//! Reads a rules file and the address lists that it names. The first fault is reported at its line.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result, anyhow};
+use serde::Deserialize;
+use toml::Spanned;
+use xdpfit_loader::filter::{Rule, Rules};
+
+use crate::common::input::read_text;
+
+const VERSION: u32 = 1;
+
+/// How many characters of a faulty entry are quoted.
+const MAX_QUOTED: usize = 60;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    version: Option<Spanned<u32>>,
+    #[serde(default)]
+    block: Block,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Block {
+    addresses: Vec<Spanned<String>>,
+    address_files: Vec<Spanned<PathBuf>>,
+    ports: Vec<Spanned<String>>,
+    signature: Option<Spanned<String>>,
+    signature_hex: Option<Spanned<String>>,
+}
+
+/// Reads the rules at `path`. `before_reading` is told each file's path, also when the result is an error.
+pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path)) -> Result<Rules> {
+    before_reading(path);
+    let text = read_text(path)?;
+    let at = |span: Range<usize>, problem: &dyn Display| {
+        let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
+        anyhow!("{}:{line}: {problem}", path.display())
+    };
+    let Document { version, block } =
+        toml::from_str(&text).map_err(|error| at(error.span().unwrap_or_default(), &error.message()))?;
+    if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
+        return Err(at(
+            version.span(),
+            &format_args!("this xdpfit reads only version {VERSION} of the rules"),
+        ));
+    }
+
+    let mut rules = Rules::default();
+    let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {
+        entries.iter().try_for_each(|entry| {
+            let added = parse(entry.get_ref()).and_then(|rule| Ok(rules.insert(rule)?));
+            added.map_err(|error| at(entry.span(), &quote(entry.get_ref(), error)))
+        })
+    };
+    add(&block.addresses, |text| Ok(Rule::address(text)?))?;
+    add(&block.ports, |text| Ok(Rule::port(text)?))?;
+    add(block.signature.as_slice(), |text| Ok(Rule::signature(text.as_bytes())?))?;
+    add(block.signature_hex.as_slice(), hex_signature)?;
+
+    for entry in &block.address_files {
+        let list = path.parent().unwrap_or(path).join(entry.get_ref());
+        before_reading(&list);
+        let addresses = read_text(&list).map_err(|error| at(entry.span(), &format_args!("{error:#}")))?;
+        add_list(&mut rules, &addresses)
+            .map_err(|(line, error)| anyhow!("{}:{line}: {error}", list.display()))?;
+    }
+    Ok(rules)
+}
+
+/// Adds one address a line. `#` or `;` starts a comment. An error comes with its line's number.
+fn add_list(rules: &mut Rules, text: &str) -> Result<(), (usize, Error)> {
+    // A carriage return ends a line even alone, or a first comment would swallow such a file whole.
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    for (number, line) in (1..).zip(lines) {
+        let entry = line.split(['#', ';']).next().unwrap_or_default().trim();
+        if !entry.is_empty() {
+            let added = Rule::address(entry).and_then(|rule| rules.insert(rule));
+            added.map_err(|error| (number, quote(entry, error)))?;
+        }
+    }
+    Ok(())
+}
+
+fn hex_signature(text: &str) -> Result<Rule> {
+    let digits: String = text.split([' ', ':']).map(|group| group.trim_start_matches("0x")).collect();
+    let bytes = hex::decode(digits).map_err(|_| anyhow!("write each byte as two hexadecimal digits"))?;
+    Ok(Rule::signature(&bytes)?)
+}
+
+fn quote(entry: &str, problem: impl Display) -> Error {
+    let start: String = entry.chars().take(MAX_QUOTED).collect();
+    anyhow!("{start:?}{}: {problem}", if start.len() < entry.len() { "..." } else { "" })
+}

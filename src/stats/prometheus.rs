@@ -1,0 +1,81 @@
+//! Counters in Prometheus's text format. It has no "unknown", so such a sample is left out.
+
+use std::time::UNIX_EPOCH;
+
+use xdpfit_loader::filter::Counter;
+
+use super::snapshot::{Interval, Snapshot, UNITS, Unit};
+
+/// Counters that overlap are in different families, so that summing a family counts no packet twice.
+struct Family {
+    prefix: &'static str,
+    help: &'static str,
+    /// Each with its labels.
+    members: &'static [(Counter, &'static str)],
+}
+
+const FAMILIES: [Family; 3] = [
+    Family {
+        prefix: "",
+        help: "by verdict",
+        members: &[(Counter::Pass, r#",verdict="pass""#), (Counter::Drop, r#",verdict="drop""#)],
+    },
+    Family {
+        prefix: "dropped_",
+        help: "dropped, by reason",
+        members: &[
+            (Counter::DropAddress, r#",reason="address""#),
+            (Counter::DropPort, r#",reason="port""#),
+            (Counter::DropSignature, r#",reason="signature""#),
+            (Counter::DropMalformed, r#",reason="malformed""#),
+        ],
+    },
+    Family { prefix: "web_", help: "to or from TCP port 80", members: &[(Counter::Web, "")] },
+];
+
+pub(super) fn exposition(snapshot: &Snapshot, interval: Option<&Interval>) -> String {
+    let interface = snapshot.interface.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let mut text = String::new();
+    let mut metric = |name: &str, kind: &str, help: &str, samples: Vec<(&str, Option<String>)>| {
+        text += &format!("# HELP xdpfit_{name} {help}.\n# TYPE xdpfit_{name} {kind}\n");
+        for (labels, value) in samples {
+            text.extend(
+                value.map(|value| format!("xdpfit_{name}{{interface=\"{interface}\"{labels}}} {value}\n")),
+            );
+        }
+    };
+    let flag = |is_set: bool| vec![("", Some(u8::from(is_set).to_string()))];
+
+    metric("up", "gauge", "Whether the filter could be opened", flag(snapshot.since.is_some()));
+    let since = snapshot.since.and_then(|since| since.duration_since(UNIX_EPOCH).ok());
+    let since = vec![("", since.map(|since| since.as_secs().to_string()))];
+    metric("counters_start_time_seconds", "gauge", "When the counters started from zero", since);
+    if let Some(interval) = interval {
+        metric(
+            "counters_reset",
+            "gauge",
+            "Whether the counters were reset during the interval",
+            flag(interval.reset),
+        );
+    }
+    for Family { prefix, help, members } in FAMILIES {
+        for unit in UNITS {
+            let (name, noun) = if unit == Unit::Bytes { ("bytes", "Bytes") } else { ("packets", "Packets") };
+            let samples = |value: &dyn Fn(Counter) -> Option<String>| {
+                members.iter().map(|&(counter, labels)| (labels, value(counter))).collect()
+            };
+            let totals = samples(&|counter| Some(snapshot.counters.get(counter, unit)?.to_string()));
+            metric(&format!("{prefix}{name}_total"), "counter", &format!("{noun} {help}"), totals);
+            if let Some(interval) = interval {
+                let rates = samples(&|counter| Some(interval.rates.get(counter, unit)?.to_string()));
+                metric(
+                    &format!("{prefix}{name}_per_second"),
+                    "gauge",
+                    &format!("{noun} a second {help}"),
+                    rates,
+                );
+            }
+        }
+    }
+    text
+}

@@ -1,0 +1,118 @@
+//! One reading of the counters, and what two readings say about the time between them.
+//!
+//! A counter that has gone down was reset. So was one that has gone up, if the maps are not the same ones; each
+//! reading therefore carries the time at which they were created.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use xdpfit_loader::filter::{Counter, Filter};
+use xdpfit_loader::{Error, Interface};
+
+pub(super) const VERSION: u32 = 1;
+
+/// What a counter is measured in.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unit {
+    Packets,
+    Bytes,
+}
+
+pub(super) const UNITS: [Unit; 2] = [Unit::Packets, Unit::Bytes];
+
+/// A number for each counter in each unit, or `None` where it is unknown. In JSON the packets go by the counter's
+/// name, such as `pass`, and the bytes by `pass_bytes`.
+pub(super) struct Figures<T>(Vec<Option<T>>);
+
+fn columns() -> impl Iterator<Item = (Counter, Unit)> {
+    Counter::ALL.iter().flat_map(|&counter| UNITS.map(|unit| (counter, unit)))
+}
+
+fn json_name(counter: Counter, unit: Unit) -> String {
+    format!("{}{}", counter.name(), if unit == Unit::Bytes { "_bytes" } else { "" })
+}
+
+impl<T: Copy> Figures<T> {
+    fn from_fn(mut figure: impl FnMut(Counter, Unit) -> Option<T>) -> Self {
+        Self(columns().map(|(counter, unit)| figure(counter, unit)).collect())
+    }
+
+    pub(super) fn get(&self, counter: Counter, unit: Unit) -> Option<T> {
+        self.0[columns().position(|column| column == (counter, unit))?]
+    }
+}
+
+impl<T: Serialize> Serialize for Figures<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(columns().map(|(counter, unit)| json_name(counter, unit)).zip(&self.0))
+    }
+}
+
+impl<'de> Deserialize<'de> for Figures<u64> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let by_name = HashMap::<String, Option<u64>>::deserialize(deserializer)?;
+        Ok(Self::from_fn(|counter, unit| *by_name.get(&json_name(counter, unit))?))
+    }
+}
+
+/// The counters of one interface at one time. This is both the output of `--format json` and a line of `--save`.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Snapshot {
+    pub(super) version: u32,
+    #[serde(with = "humantime_serde")]
+    pub(super) time: SystemTime,
+    pub(super) interface: String,
+    /// When the counters started from zero; `None` if the filter could not be opened.
+    #[serde(with = "humantime_serde")]
+    pub(super) since: Option<SystemTime>,
+    pub(super) counters: Figures<u64>,
+}
+
+impl Snapshot {
+    /// Reads the counters. If that fails they are all unknown, and the reason comes with them.
+    pub(super) fn take(interface: &str) -> (Self, Result<(), Error>) {
+        let filter = Interface::find(interface).and_then(|interface| Filter::open(&interface));
+        let readings = filter.as_ref().map(Filter::counters).unwrap_or_default();
+        let counters = Figures::from_fn(|counter, unit| {
+            let traffic = readings.iter().find(|(read, _)| *read == counter)?.1?;
+            Some(if unit == Unit::Bytes { traffic.bytes } else { traffic.packets })
+        });
+        let since = filter.as_ref().ok().map(|filter| filter.record().since);
+        let snapshot = Self {
+            version: VERSION,
+            time: SystemTime::now(),
+            interface: interface.to_owned(),
+            since,
+            counters,
+        };
+        (snapshot, filter.map(drop))
+    }
+}
+
+/// The change from one snapshot to a later one. After a reset, every change and rate is unknown.
+#[derive(Serialize)]
+pub(super) struct Interval {
+    /// `None` if the clock stood still or went back.
+    pub(super) seconds: Option<f64>,
+    pub(super) reset: bool,
+    pub(super) changes: Figures<u64>,
+    /// For each second.
+    pub(super) rates: Figures<f64>,
+}
+
+impl Interval {
+    pub(super) fn between(earlier: &Snapshot, later: &Snapshot, elapsed: Option<Duration>) -> Self {
+        let pair = |counter, unit| earlier.counters.get(counter, unit).zip(later.counters.get(counter, unit));
+        let has_new_maps = earlier.since.zip(later.since).is_some_and(|(old, new)| old != new);
+        let has_fallen =
+            columns().any(|(counter, unit)| pair(counter, unit).is_some_and(|(old, new)| new < old));
+        let reset = has_new_maps || has_fallen;
+        let seconds = elapsed.filter(|elapsed| !elapsed.is_zero()).map(|elapsed| elapsed.as_secs_f64());
+        let changes = Figures::from_fn(|counter, unit| {
+            pair(counter, unit).filter(|_| !reset).map(|(old, new)| new - old)
+        });
+        let rates = Figures::from_fn(|counter, unit| Some(changes.get(counter, unit)? as f64 / seconds?));
+        Self { seconds, reset, changes, rates }
+    }
+}
