@@ -114,8 +114,10 @@ impl Tools {
             .args(["--bin", binary, "--features", features, "--target-dir"])
             .arg(&target_folder)
             .args(["--", &format!("-Ctarget-cpu={cpu}"), &format!("-Clinker={}", self.linker.display())])
-            // Packet headers are not aligned, and would otherwise be read a byte at a time.
-            .args(["-Clink-arg=--btf", "-Clink-arg=--cpu-features=+allows-misaligned-mem-access"])
+            .arg("-Clink-arg=--btf")
+            // Packet headers are not aligned, and would otherwise be read a byte at a time. With logging LLVM
+            // would use this licence on the stack too, where the verifier refuses it.
+            .args((features != "log").then_some("-Clink-arg=--cpu-features=+allows-misaligned-mem-access"))
             .env("CARGO_ENCODED_RUSTFLAGS", remaps.collect::<Vec<_>>().join("\x1f"))
             .env("RUSTC", &self.rustc)
             .env("RUSTC_BOOTSTRAP", "1")

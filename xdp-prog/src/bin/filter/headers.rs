@@ -99,21 +99,24 @@ fn ipv6(cursor: &mut Cursor) -> Option<Network> {
 }
 
 #[inline(always)]
-fn extension_headers(cursor: &mut Cursor, mut protocol: u8) -> Option<u8> {
+fn extension_headers(cursor: &mut Cursor, first: u8) -> Option<u8> {
+    // Hop-by-hop options can only come first, and look like destination options. One case more in the match
+    // below would make LLVM test a bit with a 64-bit shift, which the driver gets wrong for a shift by 0.
+    let mut protocol = if first == HOP_BY_HOP { DESTINATION_OPTIONS } else { first };
     for _ in 0..MAX_EXTENSION_HEADERS + 1 {
-        if !matches!(protocol, HOP_BY_HOP | ROUTING | FRAGMENT | AUTHENTICATION | DESTINATION_OPTIONS) {
-            return Some(protocol);
-        }
-        let extension = cursor.take::<8>()?;
-        let length = usize::from(extension[1]);
-        let rest = match protocol {
-            FRAGMENT if big_endian(extension, 2) & 0xfff8 != 0 => return Some(NO_NEXT_HEADER),
-            FRAGMENT => 0,
-            AUTHENTICATION => length * 4,
-            _ => length * 8,
+        let (extension, rest) = match protocol {
+            ROUTING | DESTINATION_OPTIONS => {
+                cursor.take::<8>().map(|header| (header, usize::from(header[1]) * 8))?
+            }
+            AUTHENTICATION => cursor.take::<8>().map(|header| (header, usize::from(header[1]) * 4))?,
+            FRAGMENT => (cursor.take::<8>()?, 0),
+            _ => return Some(protocol),
         };
-        protocol = extension[0];
+        if protocol == FRAGMENT && big_endian(extension, 2) & 0xfff8 != 0 {
+            return Some(NO_NEXT_HEADER);
+        }
         cursor.skip(rest)?;
+        protocol = extension[0];
     }
     None
 }
