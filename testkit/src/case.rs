@@ -1,11 +1,12 @@
 //! A program with its input, and what an engine makes of them.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 use xdpfit_bpf::Program;
 use xdpfit_loader::TestRun;
-use xdpfit_world::{Contents, Maps, Room, Verdict, World};
+use xdpfit_world::{Contents, Entry, Maps, Room, Verdict, World};
 
 /// A program, the entries that its maps start with, and the packets to replay in order.
 #[derive(Clone, Debug)]
@@ -82,6 +83,41 @@ impl Case {
         }
         kernel.read_maps(&mut maps)?;
         Ok(Outcome { packets, maps: maps.contents() })
+    }
+}
+
+/// BPF text, with the input in comments: `;entry MAP KEY VALUE` and `;packet BYTES`.
+impl Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.program.fmt(f)?;
+        for (map, entries) in &self.maps {
+            for Entry { key, value } in entries {
+                writeln!(f, ";entry {map} {} {}", hex::encode(key), hex::encode(value))?;
+            }
+        }
+        self.packets.iter().try_for_each(|packet| writeln!(f, ";packet {}", hex::encode(packet)))
+    }
+}
+
+/// Reads what `Display` writes. Spaces may separate the bytes of a packet.
+impl FromStr for Case {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let program = text.parse::<Program>().map_err(|error| error.to_string())?;
+        let mut case = Self { program, maps: Contents::new(), packets: Vec::new() };
+        for line in text.lines() {
+            let bytes = |digits: &str| hex::decode(digits).map_err(|error| format!("{line}: {error}"));
+            match &line.split_whitespace().collect::<Vec<_>>()[..] {
+                [";entry", map, key, value] => {
+                    let entry = Entry { key: bytes(key)?, value: bytes(value)? };
+                    case.maps.entry((*map).to_owned()).or_default().push(entry);
+                }
+                [";packet", digits @ ..] => case.packets.push(bytes(&digits.concat())?),
+                _ => {}
+            }
+        }
+        Ok(case)
     }
 }
 

@@ -5,13 +5,17 @@
 mod case;
 pub mod corpus;
 pub mod filetest;
+mod generate;
 pub mod nfp_ref;
+mod shrink;
 pub mod skip;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 pub use case::{Case, Fate, Outcome};
+pub use generate::{Features, generate};
+pub use shrink::shrink;
 
 /// The top folder of the repository.
 pub fn root() -> &'static Path {

@@ -15,6 +15,8 @@ const MAP_VALUE: u64 = 5 << 56;
 const VALUE_OFFSET_BITS: u32 = 40;
 
 const FRAME_BYTES: usize = 512;
+/// Fills a new frame. A privileged program may read it, but must not count on zeros.
+const JUNK: u8 = 0xa5;
 
 pub(super) fn frame_pointer(frame: usize) -> u64 {
     STACK + ((frame + 1) * FRAME_BYTES) as u64
@@ -37,11 +39,11 @@ pub(super) struct Memory<'a> {
 
 impl<'a> Memory<'a> {
     pub(super) fn new(kind: ProgramKind, world: &'a mut World) -> Self {
-        Self { world, kind, stack: vec![0; FRAME_BYTES] }
+        Self { world, kind, stack: vec![JUNK; FRAME_BYTES] }
     }
 
     pub(super) fn set_frames(&mut self, frames: usize) {
-        self.stack.resize(frames * FRAME_BYTES, 0);
+        self.stack.resize(frames * FRAME_BYTES, JUNK);
     }
 
     /// The map that `pointer` stands for.
