@@ -15,11 +15,8 @@ impl Generator {
     /// Points `reg` at `bytes` bytes for a helper to read, and returns where they are.
     fn point_at_data(&mut self, reg: Reg, bytes: i32) -> (Span, i32) {
         let is_outside = self.features.keys_outside_stack && self.rng.bool();
-        // The kernel refuses a pointer into the stack at a variable offset, which any but R10 may be.
-        let is_allowed = |span: Span| {
-            span.base == Reg::R10 || matches!(span.region, Region::Packet | Region::Value | Region::Constants)
-        };
-        let outside = self.span(|_, span| is_outside && is_allowed(span) && span.length >= bytes);
+        let outside =
+            self.span(|_, span| is_outside && span.region != Region::Counters && span.length >= bytes);
         let span = outside.unwrap_or_else(|| self.window());
         let step = if outside.is_some() { 1 } else { 4 };
         let offset = span.start + step * self.rng.i32(0..=(span.length - bytes) / step);

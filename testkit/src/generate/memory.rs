@@ -158,8 +158,8 @@ impl Generator {
         if !self.features.host_only || self.one_in(4) {
             return self.span(|_, span| span.region == Region::Counters).map(|span| self.count(span));
         }
-        let span =
-            self.span(|_, span| matches!(span.region, Region::Stack | Region::Value) && span.length >= 8)?;
+        // The kernel refuses an atomic at a variable offset in the stack, which only R10 is sure not to have.
+        let span = self.span(|_, span| span.base == Reg::R10 || span.region == Region::Value)?;
         let (width, op, src) = (self.width(), self.pick(&AtomicOp::ALL), self.scalar());
         let bytes = width.size().bytes() as i32;
         let offset = (span.start + bytes * self.rng.i32(0..span.length / bytes)) as i16;
