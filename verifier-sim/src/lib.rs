@@ -24,7 +24,7 @@ use xdpfit_bpf::{Program, Reg, Slot};
 pub use facts::{Context, Facts, Kinds, SlotFacts, Target};
 pub use marks::{Marks, marks};
 pub use ranges::Ranges;
-pub use refusal::{Cause, Limit, Reason, Refusal};
+pub use refusal::{Category, Cause, Limit, Reason, Refusal};
 pub use scalar::{KnownBits, Scalar};
 pub use value::{Pointer, Region, SocketKind, StackByte, Value};
 pub use walk::Visit;

@@ -112,6 +112,51 @@ pub enum Reason {
     TooManyPaths(Limit),
 }
 
+/// A broad kind of [`Reason`], with a code that never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Category {
+    /// The program uses something that is not modelled here.
+    Unsupported = 1,
+    /// An instruction, or the flow between them, is invalid whatever the values.
+    Malformed,
+    /// A register is read before it is set.
+    Uninitialized,
+    /// A number is used as a pointer, or a pointer as a number.
+    Pointer,
+    /// A pointer is used before it is tested for null.
+    Null,
+    /// The packet is accessed beyond what was checked.
+    PacketBounds,
+    /// Other memory is accessed out of bounds, or in a way that it does not allow.
+    Access,
+    /// A call is not allowed, or has the wrong arguments.
+    Call,
+    /// A record, socket or lock is not released properly.
+    Resource,
+    /// The calls need too much stack.
+    Stack,
+    /// A loop cannot be shown to end.
+    Loop,
+    /// There are too many paths to walk.
+    Complexity,
+}
+
+impl Category {
+    /// Every category, in the order of their codes.
+    pub const ALL: &[Self] = {
+        use Category::*;
+        &[Unsupported, Malformed, Uninitialized, Pointer, Null, PacketBounds, Access, Call, Resource, Stack, Loop, Complexity]
+    };
+
+    /// The code that diagnostics show.
+    pub fn code(self) -> &'static str {
+        const CODES: [&str; Category::ALL.len()] =
+            ["E0001", "E0002", "E0003", "E0004", "E0005", "E0006", "E0007", "E0008", "E0009", "E0010", "E0011", "E0012"];
+        CODES[self as usize - 1]
+    }
+}
+
 /// A limit of Linux's verifier.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
@@ -199,6 +244,29 @@ impl Cause {
 }
 
 impl Reason {
+    /// The broad kind of fault.
+    pub fn category(&self) -> Category {
+        use Reason::*;
+        match self {
+            Unsupported(_) => Category::Unsupported,
+            InvalidInstruction | BadTarget | MissingExit | Unreachable | BadMapReference | TooManyMaps { .. }
+            | FramePointerWritten | DivisionByZero | ShiftOutOfRange { .. } => Category::Malformed,
+            Uninitialized(_) => Category::Uninitialized,
+            NarrowPointerArithmetic { .. } | PointerArithmetic { .. } | NotMemory { .. } | MovedPointer { .. }
+            | PartialPointer | StackPointerEscapes | MixedRegions(..) => Category::Pointer,
+            MaybeNull(_) => Category::Null,
+            PacketBounds { .. } => Category::PacketBounds,
+            UnboundedOffset { .. } | OutOfBounds { .. } | NegativeOffset { .. } | Misaligned { .. } | BadField { .. }
+            | ProtectedMap { .. } | AtomicRegion(_) => Category::Access,
+            UnknownHelper(_) | WrongProgramKind { .. } | NeedsGpl(_) | BadArgument { .. } | WrongMapKind { .. }
+            | GlobalResult => Category::Call,
+            Unreleased | SpinLock(_) => Category::Resource,
+            Recursion | StackTooLarge { .. } | CallsTooDeep { .. } => Category::Stack,
+            InfiniteLoop | UnboundedLoop { .. } => Category::Loop,
+            TooManyPaths(_) => Category::Complexity,
+        }
+    }
+
     fn hint(&self) -> Option<&'static str> {
         Some(match self {
             Self::Unsupported(_) => "this says nothing of Linux's verdict: load the program to get that",
