@@ -3,10 +3,11 @@
 //! Where the object has no source text, the instruction stands in for the line.
 
 use std::io::{self, IsTerminal};
+use std::iter;
 use std::ops::Range;
 use std::path::Path;
 
-use annotate_snippets::{AnnotationKind, Element, Group, Origin, Renderer, Snippet};
+use annotate_snippets::{Annotation, AnnotationKind, Group, Renderer, Snippet};
 use xdpfit_bpf::{Program, Slot, SourceLine};
 use xdpfit_verifier_sim::Refusal;
 
@@ -51,43 +52,74 @@ pub(crate) fn refused(file: &Path, program: &Program, refusal: &Refusal) -> anyh
 impl Diagnostic {
     /// The text for standard error, in colour if that is a terminal.
     pub(crate) fn render(&self, file: &Path, program: &Program) -> String {
-        let file = safe(&file.to_string_lossy()).into_owned();
-        let mut group = Group::with_title(self.level.clone().primary_title(safe(&self.message)).id(self.code));
-        let mut instruction = None;
-        if self.labels.is_empty() {
-            group = group.element(Origin::path(format!("{file}: {}", safe(&program.name))));
-        }
-        for (index, (slot, remark)) in self.labels.iter().enumerate() {
-            let kind = if index == 0 { AnnotationKind::Primary } else { AnnotationKind::Context };
-            let remark = Some(safe(remark)).filter(|remark| !remark.is_empty());
-            let listing = program.code.get(*slot).map(|insn| safe(&program.describe(insn)).into_owned());
-            let listing = listing.unwrap_or_default();
-            group = match program.line_at(*slot) {
-                Some(line) if !line.text.trim().is_empty() => {
-                    instruction.get_or_insert(format!("instruction {slot} of {file}: {listing}"));
-                    let (text, span) = highlight(line);
-                    let snippet = Snippet::source(text).path(safe(&line.file)).line_start(line.line as usize);
-                    group.element(snippet.annotation(kind.span(span).label(remark)))
-                }
-                line => {
-                    let origin = match line {
-                        Some(line) => format!("{}:{}", safe(&line.file), line.line),
-                        None => format!("{file}: {}", safe(&program.function_at(*slot).name)),
-                    };
-                    let annotation = kind.span(0..listing.len()).label(remark);
-                    let snippet = Snippet::source(listing).line_start(slot.index()).annotation(annotation);
-                    group.element(Origin::path(format!("{origin}, instruction {slot}"))).element(snippet)
-                }
-            };
-        }
-        let notes = instruction.iter().chain(&self.notes).map(|note| Level::NOTE.message(safe_lines(note)));
+        let kinds = [AnnotationKind::Primary].into_iter().chain(iter::repeat(AnnotationKind::Context));
+        let labels =
+            self.labels.iter().zip(kinds).map(|((slot, remark), kind)| Label { slot: *slot, remark, kind });
+        let labels: Vec<_> = labels.collect();
+        let source: Option<Vec<_>> = labels.iter().map(|label| label.in_source(program)).collect();
+
+        let file = file.display();
+        let place = match labels.first().map(|label| (label.slot, program.line_at(label.slot))) {
+            None => format!("in `{}` of {file}", program.name),
+            Some((slot, _)) if source.is_some() => {
+                format!("instruction {slot} of {file}: {}", listing(program, slot))
+            }
+            Some((slot, Some(line))) => {
+                format!("instruction {slot} of {file}, from {}:{}", line.file, line.line)
+            }
+            Some((slot, None)) => {
+                format!("instruction {slot} of {file}, in `{}`", program.function_at(slot).name)
+            }
+        };
+        let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe_lines(note)));
         let helps = self.helps.iter().map(|help| Level::HELP.message(safe_lines(help)));
-        let group = group.elements(notes.chain(helps).map(Element::from));
+        let group = Group::with_title(self.level.clone().primary_title(safe(&self.message)).id(self.code))
+            .elements(source.unwrap_or_else(|| vec![in_bytecode(&labels, program)]))
+            .elements(notes.chain(helps));
 
         let in_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
         let renderer = if in_colour { Renderer::styled() } else { Renderer::plain() };
         renderer.render(&[group]) + "\n"
     }
+}
+
+struct Label<'a> {
+    slot: Slot,
+    remark: &'a str,
+    kind: AnnotationKind,
+}
+
+impl<'a> Label<'a> {
+    fn annotation(&self, span: Range<usize>) -> Annotation<'a> {
+        self.kind.span(span).label(Some(safe(self.remark)).filter(|remark| !remark.is_empty()))
+    }
+
+    /// The label on its source line, if the object has the text of that.
+    fn in_source(&self, program: &'a Program) -> Option<Snippet<'a, Annotation<'a>>> {
+        let line = program.line_at(self.slot).filter(|line| !line.text.trim().is_empty())?;
+        let (text, span) = highlight(line);
+        let snippet = Snippet::source(text).path(safe(&line.file)).line_start(line.line as usize);
+        Some(snippet.annotation(self.annotation(span)))
+    }
+}
+
+/// The labels on a listing that is numbered by slot. The renderer folds the lines between them.
+fn in_bytecode<'a>(labels: &[Label<'a>], program: &Program) -> Snippet<'a, Annotation<'a>> {
+    let slots = labels.iter().map(|label| label.slot.0);
+    let (first, last) = (slots.clone().min().unwrap_or(0), slots.max().unwrap_or(0));
+    let (mut text, mut annotations) = (String::new(), Vec::new());
+    for slot in (first..=last).map(Slot) {
+        let start = text.len();
+        text += &safe(&listing(program, slot));
+        let here = labels.iter().filter(|label| label.slot == slot);
+        annotations.extend(here.map(|label| label.annotation(start..text.len())));
+        text.push('\n');
+    }
+    Snippet::source(text).line_start(first as usize).annotations(annotations)
+}
+
+fn listing(program: &Program, slot: Slot) -> String {
+    program.code.get(slot).map(|insn| program.describe(insn)).unwrap_or_default()
 }
 
 fn safe_lines(text: &str) -> String {

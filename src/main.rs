@@ -8,10 +8,12 @@ mod common;
 mod completions;
 mod demo;
 mod device;
+mod diagnostic;
 mod load;
 mod stats;
 mod status;
 mod unload;
+mod zext;
 
 use std::process::ExitCode;
 
@@ -41,6 +43,7 @@ struct Cli {
 /// Each subcommand's help is the comment on its `Args`.
 #[derive(Subcommand)]
 enum Command {
+    Zext(zext::Args),
     Load(load::Args),
     Unload(unload::Args),
     Status(status::Args),
@@ -52,6 +55,7 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::Zext(args) => zext::main(args),
         Command::Load(args) => load::main(args),
         Command::Unload(args) => unload::main(args),
         Command::Status(args) => status::main(args),

@@ -116,7 +116,11 @@ struct Analysis<'a> {
 }
 
 /// Fails with the reason, and the error to report.
-fn analyse<'a>(file: &Path, program: &'a Program, patch: bool) -> Result<Analysis<'a>, (String, anyhow::Error)> {
+fn analyse<'a>(
+    file: &Path,
+    program: &'a Program,
+    patch: bool,
+) -> Result<Analysis<'a>, (String, anyhow::Error)> {
     let facts = verify(program, &Options::default())
         .map_err(|refusal| (refusal.to_string(), diagnostic::refused(file, program, &refusal)))?;
     let marks = marks(program, &facts);
@@ -133,7 +137,8 @@ impl Analysis<'_> {
     }
 
     fn outcome(&self) -> Result<Outcome> {
-        let definition = |slot: Slot| Definition { index: slot.0, read_by: self.marks.reader(slot).map(|by| by.0) };
+        let definition =
+            |slot: Slot| Definition { index: slot.0, read_by: self.marks.reader(slot).map(|by| by.0) };
         let patched = self.patched.as_ref().map(|patched| patched.code.encode()).transpose();
         Ok(Outcome::Marked {
             marks: self.marks.iter().map(|(slot, _)| slot.0).collect(),
@@ -147,7 +152,11 @@ impl Analysis<'_> {
         let (marked, possible) = (self.marks.iter().len(), self.definitions().count());
         let title = format!("{}: {}", file.display(), self.program.name);
         let gap = if is_first { "" } else { "\n" };
-        writeln!(out, "{gap}{}: {marked} of {possible} 32-bit definitions need zero-extension", safe(&title))?;
+        writeln!(
+            out,
+            "{gap}{}: {marked} of {possible} 32-bit definitions need zero-extension",
+            safe(&title)
+        )?;
 
         let mut table = match &self.patched {
             Some(patched) => self.listing(patched),
@@ -167,7 +176,13 @@ impl Analysis<'_> {
     fn table(&self) -> Table {
         let has_source = !self.program.lines.is_empty();
         let mut table = Table::new();
-        table.set_header(["Slot", "Definition", "Zext", "High half read by", if has_source { "Source" } else { "" }]);
+        table.set_header([
+            "Slot",
+            "Definition",
+            "Zext",
+            "High half read by",
+            if has_source { "Source" } else { "" },
+        ]);
         for slot in self.definitions() {
             let reader = self.marks.reader(slot).map(|reader| format!("{reader}: {}", self.describe(reader)));
             let source = self.program.line_at(slot).map(|line| {
@@ -175,14 +190,21 @@ impl Analysis<'_> {
                 safe(&format!("{}:{}", name.display(), line.line)).into_owned()
             });
             let needed = if reader.is_some() { "yes" } else { "no" }.to_owned();
-            table.add_row([slot.to_string(), self.describe(slot), needed, reader.unwrap_or_default(), source.unwrap_or_default()]);
+            table.add_row([
+                slot.to_string(),
+                self.describe(slot),
+                needed,
+                reader.unwrap_or_default(),
+                source.unwrap_or_default(),
+            ]);
         }
         table
     }
 
     fn listing(&self, patched: &Program) -> Table {
         // Each insertion moves the later ones down by a slot.
-        let mut inserted = (1..).zip(self.marks.iter()).map(|(shift, (slot, _))| Slot(slot.0 + shift)).peekable();
+        let mut inserted =
+            (1..).zip(self.marks.iter()).map(|(shift, (slot, _))| Slot(slot.0 + shift)).peekable();
         let mut table = Table::new();
         for (slot, insn) in patched.code.iter() {
             let remark = inserted.next_if_eq(&slot).map_or("", |_| "; zero-extension");

@@ -146,13 +146,28 @@ impl Category {
     /// Every category, in the order of their codes.
     pub const ALL: &[Self] = {
         use Category::*;
-        &[Unsupported, Malformed, Uninitialized, Pointer, Null, PacketBounds, Access, Call, Resource, Stack, Loop, Complexity]
+        &[
+            Unsupported,
+            Malformed,
+            Uninitialized,
+            Pointer,
+            Null,
+            PacketBounds,
+            Access,
+            Call,
+            Resource,
+            Stack,
+            Loop,
+            Complexity,
+        ]
     };
 
     /// The code that diagnostics show.
     pub fn code(self) -> &'static str {
-        const CODES: [&str; Category::ALL.len()] =
-            ["E0001", "E0002", "E0003", "E0004", "E0005", "E0006", "E0007", "E0008", "E0009", "E0010", "E0011", "E0012"];
+        const CODES: [&str; Category::ALL.len()] = [
+            "E0001", "E0002", "E0003", "E0004", "E0005", "E0006", "E0007", "E0008", "E0009", "E0010",
+            "E0011", "E0012",
+        ];
         CODES[self as usize - 1]
     }
 }
@@ -249,16 +264,37 @@ impl Reason {
         use Reason::*;
         match self {
             Unsupported(_) => Category::Unsupported,
-            InvalidInstruction | BadTarget | MissingExit | Unreachable | BadMapReference | TooManyMaps { .. }
-            | FramePointerWritten | DivisionByZero | ShiftOutOfRange { .. } => Category::Malformed,
+            InvalidInstruction
+            | BadTarget
+            | MissingExit
+            | Unreachable
+            | BadMapReference
+            | TooManyMaps { .. }
+            | FramePointerWritten
+            | DivisionByZero
+            | ShiftOutOfRange { .. } => Category::Malformed,
             Uninitialized(_) => Category::Uninitialized,
-            NarrowPointerArithmetic { .. } | PointerArithmetic { .. } | NotMemory { .. } | MovedPointer { .. }
-            | PartialPointer | StackPointerEscapes | MixedRegions(..) => Category::Pointer,
+            NarrowPointerArithmetic { .. }
+            | PointerArithmetic { .. }
+            | NotMemory { .. }
+            | MovedPointer { .. }
+            | PartialPointer
+            | StackPointerEscapes
+            | MixedRegions(..) => Category::Pointer,
             MaybeNull(_) => Category::Null,
             PacketBounds { .. } => Category::PacketBounds,
-            UnboundedOffset { .. } | OutOfBounds { .. } | NegativeOffset { .. } | Misaligned { .. } | BadField { .. }
-            | ProtectedMap { .. } | AtomicRegion(_) => Category::Access,
-            UnknownHelper(_) | WrongProgramKind { .. } | NeedsGpl(_) | BadArgument { .. } | WrongMapKind { .. }
+            UnboundedOffset { .. }
+            | OutOfBounds { .. }
+            | NegativeOffset { .. }
+            | Misaligned { .. }
+            | BadField { .. }
+            | ProtectedMap { .. }
+            | AtomicRegion(_) => Category::Access,
+            UnknownHelper(_)
+            | WrongProgramKind { .. }
+            | NeedsGpl(_)
+            | BadArgument { .. }
+            | WrongMapKind { .. }
             | GlobalResult => Category::Call,
             Unreleased | SpinLock(_) => Category::Resource,
             Recursion | StackTooLarge { .. } | CallsTooDeep { .. } => Category::Stack,
@@ -275,7 +311,8 @@ impl Reason {
             Self::Uninitialized(_) => "give it a value on every path that leads here",
             Self::NarrowPointerArithmetic { .. } | Self::PartialPointer => KEEP_POINTERS_WIDE,
             Self::PointerArithmetic { .. } => {
-                "only add to a pointer to memory, or subtract from it; test a lookup's result for null first"
+                "a pointer can only be added to or subtracted from, once it is known not to be null; a cast to a \
+                 32-bit type, such as `__u32 data = ctx->data`, also counts as arithmetic"
             }
             Self::UnboundedOffset { .. } | Self::NegativeOffset { .. } | Self::OutOfBounds { .. } => {
                 "keep the access inside the object: mask a variable index, or compare it with a constant as \

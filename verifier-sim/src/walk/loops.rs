@@ -75,7 +75,19 @@ fn span(program: &Program, jump: Slot) -> u32 {
     jump.0 - loop_start(program, jump).0
 }
 
+/// A refusal at the loop statement that `jump` belongs to. Compilers rotate loops, so that need not be the
+/// line of the jump or of its target.
 fn blame(program: &Program, jump: Slot, reason: Reason) -> Refusal {
     let start = loop_start(program, jump);
-    Refusal::new(jump, reason).because((start != jump).then_some((start, Cause::LoopStart)))
+    let is_loop_statement = |&slot: &Slot| {
+        let first_word = program.line_at(slot).and_then(|line| {
+            line.text.split(|c: char| !c.is_alphanumeric() && c != '_').find(|word| !word.is_empty())
+        });
+        first_word.is_some_and(|word| ["for", "while", "do", "loop"].contains(&word))
+    };
+    let body = program.code.range(start..jump).map(|(slot, _)| slot);
+    match [jump].into_iter().chain(body).find(is_loop_statement) {
+        Some(statement) => Refusal::new(statement, reason),
+        None => Refusal::new(jump, reason).because((start != jump).then_some((start, Cause::LoopStart))),
+    }
 }

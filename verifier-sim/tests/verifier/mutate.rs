@@ -34,7 +34,9 @@ fn drop_check(_: &mut Rng, slot: Slot, insn: &mut Insn) {
 fn change_offset(rng: &mut Rng, _: Slot, insn: &mut Insn) {
     let change = pick(rng, &[1, 2, 4, 8, 16, 64, 512]) * pick(rng, &[1, -1]);
     match insn {
-        Insn::Load { offset, .. } | Insn::Store { offset, .. } | Insn::Atomic { offset, .. } => *offset += change,
+        Insn::Load { offset, .. } | Insn::Store { offset, .. } | Insn::Atomic { offset, .. } => {
+            *offset += change
+        }
         Insn::Alu { op: AluOp::Add | AluOp::And | AluOp::Mov, src: Operand::Imm(imm), .. }
         | Insn::Branch { right: Operand::Imm(imm), .. } => *imm = imm.wrapping_add(change.into()),
         _ => {}
@@ -49,7 +51,9 @@ fn change_register(rng: &mut Rng, _: Slot, insn: &mut Insn) {
             Operand::Reg(second) => (first, Some(second)),
             Operand::Imm(_) => (first, None),
         },
-        Insn::Load { dst: first, base: second, .. } | Insn::Atomic { base: first, src: second, .. } => (first, Some(second)),
+        Insn::Load { dst: first, base: second, .. } | Insn::Atomic { base: first, src: second, .. } => {
+            (first, Some(second))
+        }
         _ => return,
     };
     *second.filter(|_| rng.bool()).unwrap_or(first) = pick(rng, &Reg::ALL);
@@ -57,7 +61,9 @@ fn change_register(rng: &mut Rng, _: Slot, insn: &mut Insn) {
 
 fn change_operation(rng: &mut Rng, _: Slot, insn: &mut Insn) {
     match insn {
-        Insn::Alu { width, .. } | Insn::Branch { width, .. } if rng.bool() => *width = pick(rng, &[Width::W32, Width::W64]),
+        Insn::Alu { width, .. } | Insn::Branch { width, .. } if rng.bool() => {
+            *width = pick(rng, &[Width::W32, Width::W64])
+        }
         Insn::Alu { op, .. } => *op = pick(rng, &AluOp::ALL),
         Insn::Branch { cond, .. } => *cond = pick(rng, &Cond::ALL),
         Insn::Load { size, signed: false, .. } | Insn::Store { size, .. } => *size = pick(rng, &Size::ALL),
