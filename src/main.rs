@@ -10,6 +10,7 @@ mod demo;
 mod device;
 mod diagnostic;
 mod load;
+mod replay;
 mod stats;
 mod status;
 mod unload;

@@ -1,0 +1,3 @@
+//! End-to-end tests of the `xdpfit` binary, with a module for each subcommand.
+
+mod support;
