@@ -2,12 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
+use std::ops::RangeBounds;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use tempfile::TempPath;
+
+use super::terminal::safe;
 
 /// Standard output, for `writeln!(out, ...)?`. If the reader has gone, that error ends the command quietly.
 pub(crate) fn stdout() -> impl Write {
@@ -20,6 +24,23 @@ pub(crate) fn print_json(document: &impl Serialize) -> Result<()> {
     serde_json::to_writer_pretty(&mut out, document)?;
     writeln!(out)?;
     Ok(out.flush()?)
+}
+
+/// Columns of safe text with no borders, ending in a newline. Those in `numbers` are aligned to the right.
+pub(crate) fn table(
+    header: impl IntoIterator<Item = impl AsRef<str>>,
+    numbers: impl RangeBounds<usize>,
+    rows: impl IntoIterator<Item = impl IntoIterator<Item = impl AsRef<str>>>,
+) -> String {
+    fn cells(row: impl IntoIterator<Item = impl AsRef<str>>) -> Vec<String> {
+        row.into_iter().map(|cell| safe(cell.as_ref()).into_owned()).collect()
+    }
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(cells(header)).add_rows(rows.into_iter().map(cells));
+    for (_, column) in table.column_iter_mut().enumerate().filter(|(index, _)| numbers.contains(index)) {
+        column.set_cell_alignment(CellAlignment::Right);
+    }
+    table.trim_fmt() + "\n"
 }
 
 /// Replaces the file at `path` with `bytes`, atomically.
