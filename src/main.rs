@@ -4,13 +4,16 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod apply;
+mod check;
 mod common;
 mod completions;
 mod demo;
 mod device;
 mod diagnostic;
+mod explain;
 mod load;
 mod replay;
+mod report;
 mod stats;
 mod status;
 mod unload;
@@ -44,6 +47,8 @@ struct Cli {
 /// Each subcommand's help is the comment on its `Args`.
 #[derive(Subcommand)]
 enum Command {
+    Check(check::Args),
+    Explain(explain::Args),
     Zext(zext::Args),
     Load(load::Args),
     Unload(unload::Args),
@@ -56,6 +61,8 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::Check(args) => check::main(args),
+        Command::Explain(args) => explain::main(args),
         Command::Zext(args) => zext::main(args),
         Command::Load(args) => load::main(args),
         Command::Unload(args) => unload::main(args),

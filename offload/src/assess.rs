@@ -84,10 +84,10 @@ pub fn assess(program: &Program, profile: &Profile) -> Assessment {
 /// Walks the program again, pruning no path that brings new values to an operand that code is picked by.
 ///
 /// Such a walk may run into the step limit. What it saw until then can still occur.
-fn observe_unpruned(plan: &Plan<'_>, profile: &Profile, options: Options) -> Option<Observations> {
+fn observe_unpruned(plan: &Plan<'_>, profile: &Profile, mut options: Options) -> Option<Observations> {
     let operands = |(slot, insn)| wrong_code::decisive_operands(insn).map(move |reg| (slot, reg));
-    let precise = Vec::from_iter(plan.live().flat_map(operands));
-    if precise.is_empty() {
+    options.always_precise = plan.live().flat_map(operands).collect();
+    if options.always_precise.is_empty() {
         return None;
     }
     let mut actual = plan.seen.clone();

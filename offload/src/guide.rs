@@ -1,10 +1,10 @@
-//! For each rule, why it exists, how to mend a program, and an example.
+//! For each rule, and each kind of refusal by the verifier: why, how to mend a program, and an example.
 //!
 //! The text is in `guide/*.toml`. An example is BPF text written as a diff: the `-` lines belong only to the
 //! program that breaks the rule, and the `+` lines only to the mended one. Tests put both through the model
 //! and the real driver.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
@@ -13,8 +13,9 @@ use xdpfit_nfp::Profile;
 
 use crate::{Finding, Rule};
 
-static GUIDES: LazyLock<HashMap<String, Guide>> = LazyLock::new(|| {
+static GUIDES: LazyLock<BTreeMap<String, Guide>> = LazyLock::new(|| {
     let text = concat!(
+        include_str!("../guide/verifier.toml"),
         include_str!("../guide/instructions.toml"),
         include_str!("../guide/memory.toml"),
         include_str!("../guide/calls.toml"),
@@ -22,15 +23,26 @@ static GUIDES: LazyLock<HashMap<String, Guide>> = LazyLock::new(|| {
         include_str!("../guide/limits.toml"),
         include_str!("../guide/wrong-code.toml"),
     );
-    toml::from_str(text).expect("the guide is well-formed")
+    let mut guides: BTreeMap<String, Guide> = toml::from_str(text).expect("the guide is well-formed");
+    for (code, guide) in &mut guides {
+        guide.code.clone_from(code);
+        guide.summary.extend(Rule::from_code(code).map(Rule::summary));
+    }
+    guides
 });
 
-/// What a user needs to know about one [`Rule`].
+/// What a user needs to know about one code.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Guide {
-    /// What the driver does, and why.
+    /// The code, such as `E0101`.
+    #[serde(skip)]
+    pub code: String,
+    /// What is wrong, in a few words. A [`Rule`] has its own.
+    #[serde(default)]
+    pub summary: String,
+    /// What the driver or the verifier does, and why.
     pub why: String,
     /// How a program is mended, in any language.
     pub fix: String,
@@ -56,6 +68,11 @@ struct Case {
 }
 
 impl Guide {
+    /// Every guide, in the order of the codes.
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        GUIDES.values()
+    }
+
     /// The BPF text of a program that breaks the rule.
     pub fn faulty_example(&self) -> String {
         self.example_without('+')

@@ -7,6 +7,7 @@ pub mod corpus;
 pub mod filetest;
 mod generate;
 pub mod nfp_ref;
+mod offsets;
 mod shrink;
 pub mod skip;
 

@@ -1,5 +1,6 @@
 //! Set-up, regeneration and benchmarks: `cargo xtask --help`.
 
+mod accuracy;
 mod corpus;
 mod ebpf;
 mod process;
@@ -22,6 +23,8 @@ enum Task {
     Corpus,
     /// Rebuild the built-in programs from xdp-prog/
     BuildEbpf,
+    /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
+    Accuracy(accuracy::Args),
 }
 
 fn main() -> Result<()> {
@@ -29,6 +32,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Test => test::everything(),
         Task::Lint => test::lint(),
+        Task::Accuracy(args) => accuracy::measure(args),
         Task::Corpus => corpus::regenerate(),
         Task::BuildEbpf => ebpf::build(root()),
     }

@@ -1,0 +1,8 @@
+//! What `check` and `size` share: going through many files, size budgets, and the formats that CI reads.
+
+pub(crate) mod annotations;
+pub(crate) mod batch;
+pub(crate) mod budget;
+pub(crate) mod problem;
+pub(crate) mod subject;
+pub(crate) mod table;

@@ -1,0 +1,176 @@
+//! A diagnostic that has outlived its program: its fields for other tools, and its text for people.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use serde::Serialize;
+use xdpfit_bpf::{Code, Program, ProgramKind, Slot};
+use xdpfit_nfp::Profile;
+use xdpfit_offload::{Assessment, Effect, Finding};
+use xdpfit_verifier_sim::Refusal;
+
+use super::subject::Subject;
+use crate::diagnostic::{Diagnostic, Level};
+
+/// What a problem means for the program.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    /// The kernel's verifier refuses it.
+    Unverifiable,
+    /// The verdict is unknown.
+    NotAnalysed,
+    Crash,
+    Refused,
+    WrongCode,
+    OverBudget,
+}
+
+/// A place in the source.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
+pub(crate) struct Location {
+    pub(crate) file: String,
+    pub(crate) line: u32,
+    /// From 1, or 0 if unknown.
+    pub(crate) column: u32,
+    pub(crate) source: String,
+}
+
+impl Location {
+    pub(crate) fn of(program: &Program, slot: Slot) -> Option<Self> {
+        let at = program.line_at(slot)?;
+        Some(Self {
+            file: at.file.to_string(),
+            line: at.line,
+            column: at.column,
+            source: at.text.to_string(),
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Problem {
+    pub(crate) code: &'static str,
+    pub(crate) message: String,
+    pub(crate) kind: Kind,
+    /// The instruction.
+    pub(crate) index: Option<u32>,
+    /// Other instructions from the same source line that have the same problem.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_indices: Vec<u32>,
+    #[serde(flatten)]
+    pub(crate) location: Option<Location>,
+    pub(crate) help: Vec<String>,
+    /// The command that would rewrite the object so that the problem is gone.
+    mended_by: Option<&'static str>,
+    #[serde(skip)]
+    pub(crate) rendered: String,
+}
+
+impl Problem {
+    fn new(file: &str, program: &Program, kind: Kind, diagnostic: Diagnostic) -> Self {
+        let slot = diagnostic.labels.first().map(|&(slot, _)| slot);
+        Self {
+            rendered: diagnostic.render(Path::new(file), program),
+            code: diagnostic.code,
+            message: diagnostic.message,
+            kind,
+            index: slot.map(|slot| slot.0),
+            other_indices: Vec::new(),
+            location: slot.and_then(|slot| Location::of(program, slot)),
+            help: diagnostic.helps,
+            mended_by: None,
+        }
+    }
+
+    /// Every problem that `program` has on the card.
+    pub(crate) fn all(
+        file: &str,
+        program: &Program,
+        _profile: &Profile,
+        assessment: &Assessment,
+    ) -> Vec<Self> {
+        let mut problems = Self::from_findings(file, program, &assessment.findings, |_| None);
+        problems.extend(assessment.refusal.iter().map(|refusal| Self::from_refusal(file, program, refusal)));
+        problems
+    }
+
+    fn from_refusal(file: &str, program: &Program, refusal: &Refusal) -> Self {
+        let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
+        Self::new(file, program, kind, refusal.into())
+    }
+
+    /// One problem for each rule and source line, so that an unrolled loop is reported once.
+    fn from_findings(
+        file: &str,
+        program: &Program,
+        findings: &[Finding],
+        mended_by: impl Fn(&Finding) -> Option<&'static str>,
+    ) -> Vec<Self> {
+        let (mut groups, mut positions) = (Vec::<(&Finding, Vec<u32>)>::new(), HashMap::new());
+        for finding in findings {
+            let line = finding.slot.and_then(|slot| program.line_at(slot)).map(|at| (&at.file, at.line));
+            let key = (finding.rule, &finding.message, line.ok_or(finding.slot));
+            match positions.get(&key).and_then(|&position: &usize| groups.get_mut(position)) {
+                Some((_, others)) => others.extend(finding.slot.map(|slot| slot.0)),
+                None => {
+                    positions.insert(key, groups.len());
+                    groups.push((finding, Vec::new()));
+                }
+            }
+        }
+        let problem = |(finding, other_indices): (&Finding, Vec<u32>)| {
+            let mended_by = mended_by(finding);
+            let (kind, diagnostic) = describe(program, finding, other_indices.len(), mended_by);
+            Self { other_indices, mended_by, ..Self::new(file, program, kind, diagnostic) }
+        };
+        groups.into_iter().map(problem).collect()
+    }
+
+    pub(crate) fn over_budget(subject: &Subject, code: &'static str, message: String, help: &str) -> Self {
+        // The program has been dropped by now, and a diagnostic with no label needs only its name.
+        let named = Program::new(&subject.name, ProgramKind::default(), Code::default(), Vec::new());
+        let (labels, notes, helps) = (Vec::new(), Vec::new(), vec![help.to_owned()]);
+        let diagnostic = Diagnostic { level: Level::ERROR, code, message, labels, notes, helps };
+        Self::new(&subject.file, &named, Kind::OverBudget, diagnostic)
+    }
+}
+
+fn describe(
+    program: &Program,
+    finding: &Finding,
+    others: usize,
+    mended_by: Option<&str>,
+) -> (Kind, Diagnostic) {
+    let (kind, consequence) = match finding.rule.effect() {
+        Effect::WrongCode => {
+            (Kind::WrongCode, Some("the driver accepts this, and the card may compute a wrong result"))
+        }
+        Effect::Crash => (Kind::Crash, Some("do not load this program in offload mode")),
+        _ if finding.slot.is_none() && finding.map.is_some() => (
+            Kind::Refused,
+            Some("this program does not use the map, but loaders create all of an object's maps"),
+        ),
+        _ => (Kind::Refused, None),
+    };
+    let repeats = (others > 0).then(|| format!("this line has {} instructions like it", others + 1));
+
+    let guide = finding.rule.guide();
+    let fix = finding.fix(program);
+    let source = program.lines.values().next().map_or("", |line| &line.file);
+    // The general advice for a language may not suit a helper or a map that has a fix of its own.
+    let for_language = [("C", ".rs", &guide.c), ("Rust", ".c", &guide.rust)]
+        .into_iter()
+        .filter(|(_, other_language, _)| !source.ends_with(other_language) && fix == guide.fix)
+        .filter_map(|(language, _, advice)| Some(format!("in {language}: {}", advice.as_ref()?)));
+    let mend = mended_by.map(|command| format!("`{command}` would mend this"));
+    let diagnostic = Diagnostic {
+        level: Level::ERROR,
+        code: finding.rule.code(),
+        message: finding.message.clone(),
+        labels: Vec::from_iter(finding.slot.map(|slot| (slot, String::new()))),
+        notes: repeats.into_iter().chain(consequence.map(str::to_owned)).collect(),
+        helps: [fix.to_owned()].into_iter().chain(for_language).chain(mend).collect(),
+    };
+    (kind, diagnostic)
+}

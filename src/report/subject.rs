@@ -1,0 +1,35 @@
+//! The part of a program's result that every format and the budget work on.
+
+use serde::Serialize;
+use xdpfit_bpf::{Program, Slot};
+use xdpfit_offload::Assessment;
+
+use super::problem::{Location, Problem};
+
+/// What every report says of a program.
+#[derive(Serialize)]
+pub(crate) struct Subject {
+    pub(crate) file: String,
+    pub(crate) name: String,
+    /// The words of the driver's image, unless something other than its length stops the driver.
+    pub(crate) driver_insns: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) baseline_insns: Option<u32>,
+    pub(crate) diagnostics: Vec<Problem>,
+    /// Where the program starts in its source.
+    #[serde(skip)]
+    pub(crate) start: Option<Location>,
+}
+
+impl Subject {
+    pub(crate) fn new(file: &str, program: &Program, assessment: &Assessment) -> Self {
+        Self {
+            file: file.to_owned(),
+            name: program.name.clone(),
+            driver_insns: assessment.image_size().map(|size| size.words),
+            baseline_insns: None,
+            diagnostics: Vec::new(),
+            start: Location::of(program, Slot(0)),
+        }
+    }
+}
