@@ -1,0 +1,145 @@
+//! From allocated instructions to an image: real words, in blocks, and then in one line.
+
+mod copies;
+pub(crate) mod encode;
+pub(crate) mod expand;
+mod indexes;
+pub(crate) mod layout;
+mod operands;
+pub(crate) mod slots;
+pub(crate) mod tails;
+mod word;
+
+use cranelift_entity::PrimaryMap;
+use xdpfit_nfp::{Insn, Reg};
+
+use crate::analysis::{Blocks, Flow};
+use crate::ir::{Block, Site};
+pub(crate) use copies::run as remove_repeated_copies;
+pub(crate) use indexes::run as cover_index_writes;
+pub(crate) use word::StateId;
+use word::{Storage, Word};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+enum Target {
+    Block(Block),
+    /// The firmware's done address.
+    Done,
+}
+
+impl Target {
+    fn block(self) -> Option<Block> {
+        match self {
+            Self::Block(block) => Some(block),
+            Self::Done => None,
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash, Debug)]
+enum End {
+    Jump(Target),
+    /// Goes to the first target if `insn` would branch. If it tests flags, the block's last words set them.
+    Branch {
+        insn: Insn,
+        targets: [Target; 2],
+    },
+    Return {
+        address: Reg,
+        calls: Vec<Site>,
+        targets: Vec<Target>,
+    },
+}
+
+impl End {
+    fn targets(&self) -> &[Target] {
+        match self {
+            Self::Jump(target) => std::slice::from_ref(target),
+            Self::Branch { targets, .. } => targets,
+            Self::Return { targets, .. } => targets,
+        }
+    }
+
+    fn targets_mut(&mut self) -> &mut [Target] {
+        match self {
+            Self::Jump(target) => std::slice::from_mut(target),
+            Self::Branch { targets, .. } => targets,
+            Self::Return { targets, .. } => targets,
+        }
+    }
+
+    fn tests_flags(&self) -> bool {
+        matches!(self, Self::Branch { insn, .. } if matches!(insn.form(), xdpfit_nfp::Form::Branch { .. }))
+    }
+
+    fn reads(&self) -> Storage {
+        match self {
+            Self::Jump(_) => Storage::NONE,
+            Self::Branch { insn, .. } => insn.form().sources().map(Storage::of_source).collect(),
+            Self::Return { address, .. } => Storage::of_source(*address),
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+struct BlockCode {
+    words: Vec<Word>,
+    end: End,
+    /// Words that run after the branch has decided, whichever way it goes.
+    slots: Vec<Word>,
+    site: Site,
+    /// Where the BPF registers are at the branch.
+    state: Option<StateId>,
+}
+
+impl BlockCode {
+    fn new(words: Vec<Word>, end: End, site: Site) -> Self {
+        Self { words, end, slots: Vec::new(), site, state: None }
+    }
+}
+
+/// Words in blocks, before addresses are known.
+pub(crate) struct Code {
+    blocks: PrimaryMap<Block, BlockCode>,
+}
+
+impl Code {
+    fn flow(&self) -> Flow {
+        Flow::new(self.blocks.len(), |block| {
+            self.blocks[block].end.targets().iter().filter_map(|target| target.block()).collect::<Blocks>()
+        })
+    }
+
+    /// Sends edges past the blocks that only jump, and drops branches whose targets then agree.
+    pub(crate) fn skip_empty_blocks(&mut self) {
+        let mut changed = true;
+        while std::mem::take(&mut changed) {
+            for block in self.blocks.keys().rev() {
+                for index in 0..self.blocks[block].end.targets().len() {
+                    let onward = |target: &Target| match &self.blocks[target.block()?] {
+                        BlockCode { words, end: End::Jump(next), .. } if words.is_empty() => Some(*next),
+                        _ => None,
+                    };
+                    // The limit only matters in an empty cycle, which the verifier has ruled out.
+                    let hops = std::iter::successors(Some(self.blocks[block].end.targets()[index]), onward);
+                    let last = hops.take(self.blocks.len()).last().unwrap_or(Target::Done);
+                    self.blocks[block].end.targets_mut()[index] = last;
+                }
+                let code = &mut self.blocks[block];
+                if let End::Branch { targets: [first, second], .. } = code.end
+                    && first == second
+                    && code.slots.is_empty()
+                {
+                    // A comparison that keeps no result goes with its branch.
+                    while code.end.tests_flags()
+                        && code
+                            .words
+                            .pop_if(|word| word.writes == Storage::NONE)
+                            .is_some_and(|word| word.is_tied)
+                    {}
+                    (code.end, changed) = (End::Jump(first), true);
+                }
+            }
+        }
+    }
+}

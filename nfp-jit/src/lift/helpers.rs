@@ -1,0 +1,173 @@
+//! Helper calls: those that the firmware runs, and those that are done in line.
+
+use cranelift_entity::EntityRef;
+use xdpfit_bpf::{Helper as BpfHelper, Insn, MapKind, Program, Reg};
+use xdpfit_nfp::abi::{self, PointerKind};
+use xdpfit_verifier_sim::Facts;
+
+use super::memory::Pointee;
+use super::{LENGTH_VARIABLE, Lifter, VECTOR_DATA, VECTOR_LENGTH};
+use crate::Error;
+use crate::ir::{Block, Helper, Op, Pair, Value, Variable};
+
+const EINVAL: i64 = 22;
+
+/// Whether every call of `bpf_xdp_adjust_head` surely finds the packet where it arrived.
+pub(super) fn adjusts_head_at_most_once(program: &Program, facts: &Facts) -> bool {
+    let adjusts = Insn::CallHelper { helper: BpfHelper::XDP_ADJUST_HEAD };
+    let calls: Vec<_> =
+        program.code.iter().filter(|&(slot, insn)| insn == adjusts && facts.joined(slot).is_some()).collect();
+    let mut pending: Vec<_> = calls.iter().map(|&(slot, insn)| slot.after(insn)).collect();
+    let mut seen = vec![false; program.code.len()];
+    while let Some(slot) = pending.pop() {
+        let Some(insn) = program.code.get(slot).filter(|_| !std::mem::replace(&mut seen[slot.index()], true))
+        else {
+            continue;
+        };
+        pending.extend(insn.target().into_iter().chain(insn.falls_through().then(|| slot.after(insn))));
+    }
+    // What follows a call in a function is not followed back into its callers.
+    calls.iter().all(|&(slot, _)| !seen[slot.index()] && program.function_index(slot) == 0)
+}
+
+impl Lifter<'_> {
+    pub(super) fn helper(&mut self, helper: BpfHelper) -> Result<(), Error> {
+        let capabilities = self.request.profile.capabilities;
+        let name = helper.name().map_or_else(|| format!("helper {}", helper.0), |name| format!("`{name}`"));
+        match helper {
+            BpfHelper::MAP_LOOKUP_ELEM => self.map_helper(|key_bytes, _| Helper::Lookup { key_bytes }),
+            BpfHelper::MAP_UPDATE_ELEM => {
+                self.map_helper(|key_bytes, value_bytes| Helper::Update { key_bytes, value_bytes })
+            }
+            BpfHelper::MAP_DELETE_ELEM => self.map_helper(|key_bytes, _| Helper::Delete { key_bytes }),
+            BpfHelper::PERF_EVENT_OUTPUT => self.event_output(),
+            BpfHelper::GET_PRANDOM_U32 => self.require(capabilities.prandom, name).map(|()| {
+                let number = [self.out.add(Op::Random, &[]), self.out.constant(0)];
+                self.write(Reg::R0, number);
+            }),
+            BpfHelper::XDP_ADJUST_HEAD => {
+                self.require(capabilities.adjust_head, name).map(|()| self.resize(Self::adjust_head))
+            }
+            BpfHelper::XDP_ADJUST_TAIL => {
+                self.require(capabilities.adjust_tail, name).map(|()| self.resize(Self::adjust_tail))
+            }
+            _ => self.require(false, name),
+        }
+    }
+
+    pub(super) fn require(&self, is_offered: bool, what: impl std::fmt::Display) -> Result<(), Error> {
+        if is_offered {
+            Ok(())
+        } else {
+            Err(self.unsupported(format!("{what}, which this firmware does not offer")))
+        }
+    }
+
+    /// Returns the call, having put its result in R0.
+    pub(super) fn call_firmware(&mut self, helper: Helper, args: &[Value]) -> Result<Value, Error> {
+        let routine = helper.routine();
+        self.require(
+            self.request.profile.helpers.address(routine).is_some(),
+            format_args!("the `{}` helper", routine.name()),
+        )?;
+        let call = self.out.add(Op::Call(helper), args);
+        let result = [0, 1].map(|half| self.out.add(Op::Result(half), &[call]));
+        self.write(Reg::R0, result);
+        Ok(call)
+    }
+
+    fn event_output(&mut self) -> Result<(), Error> {
+        if self
+            .maps_in(Reg::R2)?
+            .iter()
+            .any(|map| self.request.program.maps[map.index()].kind != MapKind::PERF_EVENT_ARRAY)
+        {
+            return Err(self.unsupported("an event for a map that is no perf event array"));
+        }
+        let (kind, data) = self.event_data()?;
+        let zero = self.out.constant(0);
+        let mut args =
+            vec![self.packet_length(), self.out.constant(kind as u32), self.read(Reg::R2)[0], zero];
+        // The verifier bounds the size, whether or not its zero-extension was marked.
+        args.extend([self.read(Reg::R3), data, [self.read(Reg::R5)[0], zero]].as_flattened());
+        self.call_firmware(Helper::Event, &args).map(drop)
+    }
+
+    /// The kind of an event's data, and its real address.
+    fn event_data(&mut self) -> Result<(PointerKind, Pair), Error> {
+        let (size, zero) = (self.facts().size(Reg::R5).map_or(0, |size| *size.end()), self.out.constant(0));
+        if size == 0 {
+            return Ok((PointerKind::Null, [zero; 2]));
+        }
+        let pointer = self.read(Reg::R4);
+        match (self.stack_address(Reg::R4, 0, 4)?, self.pointee(Reg::R4)?) {
+            (Some(address), _) if address.is_aligned => {
+                Ok((PointerKind::Stack, [self.local_address(address, size), zero]))
+            }
+            (_, Pointee::Packet) => {
+                let start = self.out.add(Op::Vector(VECTOR_DATA), &[]);
+                Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, pointer[0]]), zero]))
+            }
+            (_, Pointee::MapValue { .. }) => {
+                self.check_not_counter(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer))
+            }
+            _ => Err(self.unsupported(
+                "event data that is not in the packet, in a map value, or at a multiple of 4 in the stack",
+            )),
+        }
+    }
+
+    /// `check` leaves for `refused` if the change is impossible, and returns how much the length grows.
+    fn resize(&mut self, check: fn(&mut Self, Value, Block) -> Value) {
+        let [refused, done] = [(); 2].map(|()| self.out.new_block());
+        let ([delta, _], length) = (self.read(Reg::R2), self.packet_length());
+        let growth = check(self, delta, refused);
+        self.out.add(Op::AddToVector(VECTOR_LENGTH), &[growth]);
+        let length = self.out.add(Op::Add, &[length, growth]);
+        self.set(Variable::new(LENGTH_VARIABLE), length);
+        for (block, result) in [(self.out.block, 0), (refused, -EINVAL)] {
+            self.out.block = block;
+            let result = self.out.constant_pair(result as u64);
+            self.write(Reg::R0, result);
+            self.out.jump(done, &[]);
+        }
+        self.out.block = done;
+    }
+
+    fn refuse_if_too_short(&mut self, growth: Value, refused: Block) {
+        let length = self.packet_length();
+        let length = self.out.add(Op::Add, &[length, growth]);
+        let too_short = self.out.test(Op::Less, length, abi::MIN_PACKET_LENGTH);
+        self.out.leave_if(too_short, true, refused, &[]);
+    }
+
+    fn adjust_head(&mut self, delta: Value, refused: Block) -> Value {
+        let limits = self.request.profile.adjust_head;
+        // What the firmware guarantees of a new packet says where it can start, and may settle the check.
+        let fresh = (
+            limits.min_offset.saturating_add(limits.guaranteed_grow),
+            limits.max_offset.saturating_sub(limits.guaranteed_shrink),
+        );
+        let (min, max) =
+            if self.has_fresh_headroom && fresh.0 < fresh.1 { fresh } else { (0, u16::MAX.into()) };
+        let offset = self.out.add(Op::Headroom { min: min as u16, max: max as u16 }, &[]);
+        let moved = self.out.add(Op::Add, &[offset, delta]);
+        let above_least = self.out.offset(moved, limits.min_offset.wrapping_neg());
+        let fits =
+            self.out.test(Op::Below, above_least, limits.max_offset.saturating_sub(limits.min_offset) + 1);
+        self.out.leave_if(fits, false, refused, &[]);
+        let zero = self.out.constant(0);
+        let growth = self.out.add(Op::Sub, &[zero, delta]);
+        self.refuse_if_too_short(growth, refused);
+        self.out.add(Op::AddToVector(VECTOR_DATA), &[delta]);
+        growth
+    }
+
+    /// The card cannot make a packet longer at its end.
+    fn adjust_tail(&mut self, delta: Value, refused: Block) -> Value {
+        let shrinks = self.out.test(Op::Less, delta, 1);
+        self.out.leave_if(shrinks, false, refused, &[]);
+        self.refuse_if_too_short(delta, refused);
+        delta
+    }
+}

@@ -1,0 +1,188 @@
+//! Map helpers and atomic adds, and the rules that the card's counters impose.
+//!
+//! The atomic unit is big-endian, so a word of a value that is ever added to is kept byte-reversed, and
+//! its adds are not ordered with reads. Such a word may not be loaded, and an update may only clear it.
+
+use std::collections::BTreeSet;
+
+use xdpfit_bpf::{AtomicOp, Insn, MapDef, MapId, MapKind, Program, Reg, Slot, Width};
+use xdpfit_verifier_sim::{Facts, Kinds, Region, SlotFacts};
+
+use super::Lifter;
+use super::memory::Pointee;
+use crate::Error;
+use crate::analysis::Scope;
+use crate::ir::{Graph, Helper, Op, Value};
+use crate::opt::sweep::{self, Keep};
+
+pub(super) fn is_sometimes_value(kinds: Kinds) -> bool {
+    kinds.may_be(Kinds::MAP_VALUE) && kinds != Kinds::MAP_VALUE
+}
+
+/// The words of map values that an access may touch.
+fn touched_words(
+    facts: &SlotFacts,
+    base: Reg,
+    offset: i32,
+    bytes: u32,
+) -> impl Iterator<Item = (MapId, i64)> {
+    facts.targets(base).flat_map(move |target| {
+        let map = if let Region::MapValue(map) = target.region { Some(map) } else { None };
+        let (offset, bytes) = (i64::from(offset), i64::from(bytes));
+        let starts = (target.min..=target.max)
+            .filter(move |&start| map.is_some() && target.bits.contains(start as u64));
+        let words = starts.flat_map(move |start| (start + offset) / 4..=(start + offset + bytes - 1) / 4);
+        words.filter_map(move |word| Some((map?, word)))
+    })
+}
+
+pub(super) struct Usage {
+    counters: BTreeSet<(MapId, i64)>,
+}
+
+impl Usage {
+    pub(super) fn new(program: &Program, facts: &Facts) -> Self {
+        let mut counters = BTreeSet::new();
+        for (slot, insn) in program.code.iter() {
+            if let Insn::Atomic { width, base, offset, .. } = insn
+                && let Some(facts) = facts.joined(slot).filter(|facts| facts.kinds(base) == Kinds::MAP_VALUE)
+            {
+                counters.extend(touched_words(facts, base, offset.into(), width.size().bytes()));
+            }
+        }
+        Self { counters }
+    }
+}
+
+/// What can be checked only once the program is in SSA form.
+#[derive(Default)]
+pub(crate) struct Obligations {
+    /// The old values of atomic adds, which nothing may need.
+    fetched: Vec<(Slot, Value)>,
+    /// Updates, each with the position of an operand that goes to a counter and so must be zero.
+    cleared: Vec<(Slot, Value, usize)>,
+}
+
+impl Obligations {
+    pub(super) fn needs_stack_values(&self) -> bool {
+        !self.fetched.is_empty() || !self.cleared.is_empty()
+    }
+
+    pub(crate) fn check(&self, graph: &Graph) -> Result<(), Error> {
+        if !self.needs_stack_values() {
+            return Ok(());
+        }
+        let refusal = |slot: Slot, what: &str| Err(Error::Unsupported { slot, what: what.to_owned() });
+        let needed = sweep::needed(graph, Keep::Effects);
+        if let Some(&(slot, _)) = self.fetched.iter().find(|&&(_, value)| needed[value]) {
+            return refusal(slot, "using the old value of an atomic add");
+        }
+        let mut not_cleared = None;
+        Scope::new(graph, &graph.flow()).walk(graph, |scope, value| {
+            for &(slot, _, position) in self.cleared.iter().filter(|&&(_, call, _)| call == value) {
+                if scope.bounds(graph, graph.nodes[value].args[position]).max != 0 {
+                    not_cleared = Some(slot);
+                }
+            }
+        });
+        not_cleared.map_or(Ok(()), |slot| {
+            refusal(slot, "an update that may set an atomic counter to something other than zero")
+        })
+    }
+}
+
+impl Lifter<'_> {
+    pub(super) fn check_not_counter(&self, base: Reg, offset: i32, bytes: u32) -> Result<(), Error> {
+        match touched_words(self.facts(), base, offset, bytes).any(|word| self.maps.counters.contains(&word))
+        {
+            true => Err(self.unsupported("loading a word of a map value that is also an atomic counter")),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn atomic(
+        &mut self,
+        width: Width,
+        op: AtomicOp,
+        base: Reg,
+        offset: i16,
+        src: Reg,
+    ) -> Result<(), Error> {
+        let (AtomicOp::Add { fetch }, Pointee::MapValue { .. }) = (op, self.pointee(base)?) else {
+            return Err(self.unsupported("an atomic operation other than an add to a map value"));
+        };
+        let ([low, high], addend) = (self.read(base), self.read(src));
+        let low = self.out.offset(low, i32::from(offset) as u32);
+        let halves = width.bits() as usize / 32;
+        self.out.add(Op::AtomicAdd, &[&[low, high], &addend[..halves]].concat());
+        if fetch {
+            let old = self.out.add(Op::Fetched, &[]);
+            self.obligations.fetched.push((self.slot, old));
+            self.write(src, [old; 2]);
+        }
+        Ok(())
+    }
+
+    /// The maps that `reg` may be.
+    pub(super) fn maps_in(&self, reg: Reg) -> Result<Vec<MapId>, Error> {
+        let map = |region| {
+            if let Region::Map(map) = region { Ok(map) } else { Err(self.unsupported("a map of maps")) }
+        };
+        self.facts().targets(reg).map(|target| map(target.region)).collect()
+    }
+
+    fn check_table(&self, map: &MapDef) -> Result<(), Error> {
+        let limits = &self.request.profile.maps;
+        let is_offered =
+            (map.kind == MapKind::HASH && limits.hash) || (map.kind == MapKind::ARRAY && limits.array);
+        let name = &map.name;
+        self.require(is_offered && !map.is_global_data(), format!("the {} map `{name}`", map.kind))?;
+        let entry_size =
+            u64::from(map.key_size).next_multiple_of(8) + u64::from(map.value_size).next_multiple_of(8);
+        let fits = map.key_size <= limits.max_key_size.min(MAX_ARGUMENT_BYTES)
+            && map.value_size <= limits.max_value_size.min(MAX_ARGUMENT_BYTES)
+            && entry_size <= limits.max_entry_size.into();
+        self.require(
+            fits,
+            format!("the {}-byte keys and {}-byte values of map `{name}`", map.key_size, map.value_size),
+        )
+    }
+
+    /// Lookup, update or delete. The key and value are passed as words, wherever the program had them.
+    pub(super) fn map_helper(&mut self, make: fn(u8, u8) -> Helper) -> Result<(), Error> {
+        let maps = self.maps_in(Reg::R1)?;
+        let defs = || maps.iter().map(|map| &self.request.program.maps[map.index()]);
+        defs().try_for_each(|map| self.check_table(map))?;
+        let mut helpers = defs().map(|map| make(map.key_size as u8, map.value_size as u8));
+        let helper = helpers.next().filter(|&first| helpers.all(|other| other == first));
+        let helper = helper.ok_or_else(|| self.unsupported("one call for maps of different sizes"))?;
+
+        let mut args = vec![self.packet_length(), self.read(Reg::R1)[0]];
+        self.load_words(Reg::R2, helper.key_bytes().unwrap_or(0), &mut args)?;
+        let value_start = args.len();
+        if let Helper::Update { value_bytes, .. } = helper {
+            self.load_words(Reg::R3, value_bytes, &mut args)?;
+        }
+        self.stack.key_words = self.stack.key_words.max(args.len() as u16 - 2);
+        let is_counter = |&at: &usize| {
+            maps.iter().any(|&map| self.maps.counters.contains(&(map, (at - value_start) as i64)))
+        };
+        let counters: Vec<usize> = (value_start..args.len()).filter(is_counter).collect();
+        if let Helper::Update { .. } = helper {
+            args.extend(self.read(Reg::R4));
+        }
+        let call = self.call_firmware(helper, &args)?;
+        self.obligations.cleared.extend(counters.into_iter().map(|position| (self.slot, call, position)));
+        Ok(())
+    }
+
+    fn load_words(&mut self, base: Reg, bytes: u8, words: &mut Vec<Value>) -> Result<(), Error> {
+        for offset in (0..bytes).step_by(4) {
+            words.push(self.load_bytes(base, offset.into(), (bytes - offset).min(4).into())?);
+        }
+        Ok(())
+    }
+}
+
+/// The longest key or value that this compiler passes, whatever a profile allows.
+const MAX_ARGUMENT_BYTES: u32 = 248;

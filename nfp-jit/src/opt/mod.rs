@@ -1,0 +1,12 @@
+//! Passes from IR to IR. [`crate::pipeline`] puts them in order.
+
+pub(crate) mod checks;
+pub(crate) mod divide;
+pub(crate) mod promote;
+pub(crate) mod reads;
+mod rules;
+pub(crate) mod simplify;
+pub(crate) mod sweep;
+pub(crate) mod thread;
+pub(crate) mod tidy;
+pub(crate) mod writes;

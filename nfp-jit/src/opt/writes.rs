@@ -1,0 +1,213 @@
+//! Turns packet stores into few write commands.
+//!
+//! Each command makes the thread wait, so [`gather`] holds a block's stores back byte by byte until
+//! something could notice, answers loads from them, and sends each run of adjacent bytes at once. When
+//! the bytes' sources are final, [`split`] picks the cuts and byte orders that are cheapest to build.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::analysis::{Bounds, Scope};
+use crate::ir::{ByteOrder, Cursor, Fields, Graph, Node, Op, Site, Space, Value};
+use crate::select::{compose, memory};
+
+/// The most bytes that one command writes.
+const MAX_BYTES: usize = 32;
+
+/// Bytes on their way to offsets from one base. Each is in the low bits of its fields.
+struct Pending {
+    base: Value,
+    bytes: BTreeMap<i32, (Fields, Site)>,
+}
+
+/// The offsets from `base` that may be the same bytes as the offsets `range` from `other`.
+pub(super) fn overlap(base: (Value, Bounds), other: (Value, Bounds), range: Range<i32>) -> Range<i64> {
+    let (start, end) = (i64::from(range.start), i64::from(range.end));
+    let signed = |bounds: Bounds| (i64::from(bounds.signed().0), i64::from(bounds.signed().1));
+    let ((base_min, base_max), (other_min, other_max)) = (signed(base.1), signed(other.1));
+    // A valid address is small, so a base that is added to a 16-bit offset is right as a signed number.
+    if base.0 == other.0 { start..end } else { other_min + start - base_max..other_max + end - base_min }
+}
+
+/// Replaces every [`Op::Store`]. Without `merge`, each gets a command of its own.
+pub(crate) fn gather(graph: &mut Graph, merge: bool) {
+    let flow = graph.flow();
+    let mut scope = Scope::new(graph, &flow);
+    scope.walk(graph, |_, _| {});
+    for &block in flow.order() {
+        let body = std::mem::take(&mut graph.blocks[block].body);
+        let mut gatherer = Gatherer {
+            cursor: Cursor { graph, block, site: Site::default() },
+            scope: &scope,
+            pending: Vec::new(),
+        };
+        for value in body {
+            gatherer.visit(value);
+            if !merge {
+                gatherer.flush();
+            }
+        }
+        gatherer.flush();
+    }
+    graph.apply_replacements();
+}
+
+struct Gatherer<'a> {
+    cursor: Cursor<'a>,
+    scope: &'a Scope<'a>,
+    /// In the order in which they must reach the packet.
+    pending: Vec<Pending>,
+}
+
+impl Gatherer<'_> {
+    fn visit(&mut self, value: Value) {
+        let Node { op, args } = self.cursor.graph.nodes[value].clone();
+        let site = self.cursor.graph.sites[value];
+        match op {
+            Op::Store { offset, bytes } => {
+                let range = offset..offset + i32::from(bytes);
+                let index = self.settle(args[0], range.clone()).unwrap_or_else(|| {
+                    self.pending.push(Pending { base: args[0], bytes: BTreeMap::new() });
+                    self.pending.len() - 1
+                });
+                let bytes =
+                    range.zip(0..).map(|(at, byte)| (at, (Fields::of(args[1]).byte(8 * byte, 0), site)));
+                self.pending[index].bytes.extend(bytes);
+                return;
+            }
+            Op::Load { space: Space::Packet, offset, bytes } => {
+                let range = offset..offset + i32::from(bytes);
+                if let Some(index) = self.settle(args[0], range.clone())
+                    && self.pending[index].bytes.range(range.clone()).next().is_some()
+                {
+                    self.cursor.site = site;
+                    let mut result = Fields::default();
+                    for (at, byte) in range.zip(0..) {
+                        let stored = self.pending[index].bytes.get(&at).map(|(stored, _)| stored.clone());
+                        let load = Op::Load { space: Space::Packet, offset: at, bytes: 1 };
+                        let source = stored.unwrap_or_else(|| Fields::of(self.cursor.add(load, &args)));
+                        result = result.join(source.byte(0, 8 * byte));
+                    }
+                    let result = self.cursor.fields(result);
+                    return self.cursor.graph.replace(value, result);
+                }
+            }
+            Op::Call(_) | Op::AddToVector(_) => self.flush(),
+            _ => {}
+        }
+        self.cursor.graph.blocks[self.cursor.block].body.push(value);
+    }
+
+    /// Sends what is pending if some of it may overlap `range` through another base. Returns where the
+    /// bytes that are still pending for `base` are.
+    fn settle(&mut self, base: Value, range: Range<i32>) -> Option<usize> {
+        let bounded = |base: Value| (base, self.scope.bounds(self.cursor.graph, base));
+        let may_overlap = |pending: &Pending| {
+            let offsets = overlap(bounded(pending.base), bounded(base), range.clone());
+            pending.base != base && pending.bytes.keys().any(|&at| offsets.contains(&at.into()))
+        };
+        if self.pending.iter().any(may_overlap) {
+            self.flush();
+        }
+        self.pending.iter().position(|pending| pending.base == base)
+    }
+
+    fn flush(&mut self) {
+        for Pending { base, bytes } in std::mem::take(&mut self.pending) {
+            let bytes: Vec<_> = bytes.into_iter().collect();
+            for run in bytes.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MAX_BYTES)) {
+                let (offset, (_, site)) = run[0];
+                self.cursor.site = site;
+                let bytes: Vec<Fields> = run.iter().map(|(_, (byte, _))| byte.clone()).collect();
+                emit(&mut self.cursor, base, offset, &bytes, ByteOrder::Little);
+            }
+        }
+    }
+}
+
+/// Up to four bytes as a word of a transfer, and the bits that they fill.
+fn word(bytes: &[Fields], order: ByteOrder) -> (Fields, u32) {
+    bytes.iter().zip(0..).fold((Fields::default(), 0), |(word, filled), (byte, index)| {
+        (word.join(byte.clone().byte(0, order.bit_of(index))), filled | 0xff << order.bit_of(index))
+    })
+}
+
+fn emit(cursor: &mut Cursor, base: Value, offset: i32, bytes: &[Fields], order: ByteOrder) {
+    let mut args = vec![base];
+    args.extend(bytes.chunks(4).map(|bytes| cursor.fields(word(bytes, order).0)));
+    cursor.add(Op::Write { offset, bytes: bytes.len() as u8, order }, &args);
+}
+
+/// Cuts each [`Op::Write`] where a second command is cheaper than moving bytes between words. Returns
+/// whether there was any.
+pub(crate) fn split(graph: &mut Graph) -> bool {
+    if !graph.nodes.values().any(|node| matches!(node.op, Op::Write { .. })) {
+        return false;
+    }
+    let flow = graph.flow();
+    let mut scope = Scope::new(graph, &flow);
+    scope.walk(graph, |_, _| {});
+    let uses = graph.use_counts();
+    for &block in flow.order() {
+        for value in std::mem::take(&mut graph.blocks[block].body) {
+            let Node { op: Op::Write { offset, bytes, order }, args } = graph.nodes[value].clone() else {
+                graph.blocks[block].body.push(value);
+                continue;
+            };
+            let byte = |index: u32| {
+                let word = args[1 + index as usize / 4];
+                let is_private = uses[word] == 1 || graph.as_constant(word).is_some();
+                Fields::flattened(graph, word, is_private.into()).byte(order.bit_of(index), 0)
+            };
+            let bytes: Vec<Fields> = (0..bytes.into()).map(byte).collect();
+            let address_cost =
+                |start: usize| memory::address_cost(graph, Space::Packet, args[0], offset + start as i32);
+            let cuts = cheapest_cuts(&bytes, address_cost, &|source| scope.bounds(graph, source).zeros);
+            let mut cursor = Cursor { site: graph.sites[value], graph, block };
+            for (range, order) in cuts {
+                emit(&mut cursor, args[0], offset + range.start as i32, &bytes[range], order);
+            }
+        }
+    }
+    true
+}
+
+/// The commands that write `bytes` at the least cost, by dynamic programming over their ends.
+fn cheapest_cuts(
+    bytes: &[Fields],
+    address_cost: impl Fn(usize) -> u32,
+    zeros: &dyn Fn(Value) -> u32,
+) -> Vec<(Range<usize>, ByteOrder)> {
+    const ORDERS: [ByteOrder; 2] = [ByteOrder::Little, ByteOrder::Big];
+    let word_cost = |start: usize, length: usize, order: ByteOrder| {
+        let (fields, care) = word(&bytes[start..bytes.len().min(start + length)], order);
+        compose::cost_into_transfer(&fields, care, zeros)
+    };
+    let word_costs: Vec<[[u32; 4]; 2]> = (0..bytes.len())
+        .map(|start| ORDERS.map(|order| [1, 2, 3, 4].map(|length| word_cost(start, length, order))))
+        .collect();
+
+    // For each number of bytes written: the least cost, and the last command that achieves it.
+    let mut best = vec![(0, 0, ByteOrder::Little)];
+    for end in 1..=bytes.len() {
+        let candidates = (0..end).flat_map(|start| [(start, 0), (start, 1)]).map(|(start, order)| {
+            let words =
+                (start..end).step_by(4).map(|at| word_costs[at][order][(end - at).min(4) - 1]).sum::<u32>();
+            (
+                best[start].0 + memory::write_cost(end - start) + address_cost(start) + words,
+                start,
+                ORDERS[order],
+            )
+        });
+        let cheapest = candidates.min_by_key(|&(cost, ..)| cost);
+        best.extend(cheapest);
+    }
+    let mut cuts = Vec::new();
+    let mut end = bytes.len();
+    while end > 0 {
+        let (_, start, order) = best[end];
+        cuts.insert(0, (start..end, order));
+        end = start;
+    }
+    cuts
+}

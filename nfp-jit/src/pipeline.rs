@@ -1,0 +1,181 @@
+//! The passes, in order.
+
+use xdpfit_bpf::Program;
+use xdpfit_nfp::{Address, Image, PADDING_WORDS, Profile, Trust, hazard};
+use xdpfit_verifier_sim::Facts;
+
+use crate::emit::encode::Line;
+use crate::ir::Graph;
+use crate::lift::{self, Lifted};
+use crate::locations::Tracker;
+use crate::opt::sweep::Keep;
+use crate::opt::{checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
+use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, select, sink};
+
+/// How often the passes that uncover work for each other may repeat.
+const MAX_ROUNDS: usize = 4;
+
+pub(crate) fn compile(
+    program: &Program,
+    facts: &Facts,
+    profile: &Profile,
+    options: &Options,
+) -> Result<Compiled, Error> {
+    let (mut lifted, mut tracker) = lift_to_ssa(program, facts, profile, options)?;
+    let graph = &mut lifted.graph;
+    optimize(graph, options)?;
+
+    let (mut machine, exact) = select::run(graph, lifted.stack_words, options.runs(Pass::Select));
+    if options.runs(Pass::Sink) {
+        sink::run(&mut machine);
+    }
+    let flow = machine.flow();
+    let allocation = alloc::run(&mut machine, &flow, options.runs(Pass::InPlace));
+    alloc::check::run(&machine, &flow, &allocation.places)
+        .map_err(|problem| Error::bug("allocation", problem))?;
+    let stack_bytes = 4 * u32::from(allocation.local_words);
+    if stack_bytes > profile.stack_size {
+        return Err(Error::Stack { needed: stack_bytes, limit: profile.stack_size });
+    }
+
+    let describe = |site, moment| tracker.record(graph, &exact, &allocation, site, moment);
+    let mut code =
+        emit::expand::run(&machine, &flow, &allocation, profile, describe).map_err(encoding_bug)?;
+    let order = arrange(&mut code, options);
+    let line = Line::new(&code, &order).map_err(encoding_bug)?;
+    let size = line.len() + PADDING_WORDS;
+    if usize::from(profile.start.0) + size > Address::LIMIT.into() {
+        return Err(Error::Unaddressable { words: size });
+    }
+    let words = line.relocate(profile).map_err(encoding_bug)?;
+    let image = Image::new(words.iter().map(|word| word.insn));
+    if let Some(violation) = hazard::check(&image, profile, Trust::Settled).first() {
+        return Err(Error::bug("scheduling", violation));
+    }
+    let origin = |word: &emit::encode::Encoded| WordOrigin {
+        slot: lifted.origins[word.site].slot,
+        registers: tracker.registers(word).map(Box::new),
+    };
+    let origins =
+        words.iter().map(origin).chain(std::iter::repeat_n(WordOrigin::default(), PADDING_WORDS)).collect();
+    Ok(Compiled { image, origins, stack_bytes })
+}
+
+pub(crate) fn ir_text(
+    program: &Program,
+    facts: &Facts,
+    profile: &Profile,
+    options: &Options,
+) -> Result<String, Error> {
+    let (mut lifted, _) = lift_to_ssa(program, facts, profile, options)?;
+    optimize(&mut lifted.graph, options)?;
+    Ok(lifted.graph.to_string())
+}
+
+fn lift_to_ssa(
+    program: &Program,
+    facts: &Facts,
+    profile: &Profile,
+    options: &Options,
+) -> Result<(Lifted, Tracker), Error> {
+    let marks =
+        (options.zero_extension == ZeroExtension::Marked).then(|| xdpfit_verifier_sim::marks(program, facts));
+    let (promote_stack, observe) = (options.runs(Pass::Stack), options.locate_registers);
+    let mut lifted =
+        lift::run(&lift::Request { program, facts, profile, marks: marks.as_ref(), promote_stack, observe })?;
+    let observations = promote::run(&mut lifted.graph, lifted.variable_count);
+    let tracker = Tracker::new(&lifted.graph, observations, &lifted.origins);
+    sweep::run(&mut lifted.graph, Keep::Instructions);
+    lifted.obligations.check(&lifted.graph)?;
+    Ok((lifted, tracker))
+}
+
+fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
+    let mut passes = Passes { graph, options };
+    passes.run("lifting", |_| {})?;
+    passes.simplify()?;
+    if passes.run("division", divide::run)? {
+        passes.simplify()?;
+    }
+    passes.run("gathering writes", |graph| writes::gather(graph, options.runs(Pass::Writes)))?;
+    passes.run("merging reads", |graph| reads::run(graph, options.runs(Pass::Reads)))?;
+    passes.simplify_values()?;
+    if options.runs(Pass::Writes) && passes.run("splitting writes", writes::split)? {
+        passes.simplify_values()?;
+    }
+    Ok(())
+}
+
+/// Everything that happens to words before they get addresses. Returns the order of the blocks.
+fn arrange(code: &mut emit::Code, options: &Options) -> Vec<ir::Block> {
+    if options.runs(Pass::InPlace) {
+        emit::remove_repeated_copies(code);
+    }
+    code.skip_empty_blocks();
+    if options.runs(Pass::Tails) {
+        emit::tails::run(code);
+    }
+    emit::cover_index_writes(code);
+    if options.runs(Pass::Slots) {
+        emit::slots::absorb_short_sides(code);
+    }
+    let order = if options.runs(Pass::Layout) {
+        emit::layout::run(code)
+    } else {
+        emit::layout::in_source_order(code)
+    };
+    if options.runs(Pass::Slots) {
+        emit::slots::fill(code, &order);
+    }
+    order
+}
+
+struct Passes<'a> {
+    graph: &'a mut Graph,
+    options: &'a Options,
+}
+
+impl Passes<'_> {
+    /// Runs a pass and, in builds with debug assertions, the validator.
+    fn run<T>(&mut self, name: &'static str, pass: impl FnOnce(&mut Graph) -> T) -> Result<T, Error> {
+        let outcome = pass(self.graph);
+        if cfg!(debug_assertions) {
+            ir::validate(self.graph).map_err(|problem| Error::bug(name, problem))?;
+        }
+        Ok(outcome)
+    }
+
+    fn sweep(&mut self) -> Result<(), Error> {
+        let keep = if self.options.runs(Pass::Simplify) { Keep::Effects } else { Keep::Instructions };
+        self.run("sweeping", |graph| sweep::run(graph, keep))
+    }
+
+    fn simplify_values(&mut self) -> Result<bool, Error> {
+        if !self.options.runs(Pass::Simplify) {
+            return Ok(false);
+        }
+        self.sweep()?;
+        let changed = self.run("simplifying", simplify::run)?;
+        self.sweep().map(|()| changed)
+    }
+
+    fn simplify(&mut self) -> Result<(), Error> {
+        for _ in 0..MAX_ROUNDS {
+            let mut changed = self.simplify_values()?;
+            if self.options.runs(Pass::Branches) {
+                self.run("tidying", tidy::run)?;
+                self.run("merging checks", checks::run)?;
+                changed |= self.run("threading", thread::run)?;
+                self.sweep()?;
+            }
+            if !changed {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn encoding_bug(error: xdpfit_nfp::EncodeError) -> Error {
+    Error::bug("encoding", error)
+}
