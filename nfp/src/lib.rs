@@ -5,6 +5,7 @@
 //! facts that this crate relies on, and how well each is known.
 
 pub mod abi;
+pub mod asm;
 pub mod gnu;
 pub mod hazard;
 mod image;

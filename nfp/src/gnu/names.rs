@@ -67,8 +67,12 @@ impl Operation {
 
     /// The operation that `unit` calls `name`, and the counts with which it has that name.
     pub(crate) fn named(unit: &str, name: &str) -> Option<(Operation, Vec<u8>)> {
-        let matches =
-            |known: Option<&str>, wanted| known.is_some_and(|known| known.eq_ignore_ascii_case(wanted));
+        // GNU joins with slashes the names that an action has in different kinds of memory.
+        let matches = |known: Option<&str>, wanted| {
+            known.is_some_and(|known| {
+                known.split('/').chain([known]).any(|known| known.eq_ignore_ascii_case(wanted))
+            })
+        };
         COMMANDS.iter().filter(|(operation, _)| matches(operation.unit().name, unit)).find_map(
             |&(operation, names)| {
                 let counts: Vec<u8> = (1..)

@@ -152,12 +152,6 @@ impl Search<'_> {
     /// What a command asks for. If its overrides are computed, only its first register is certain.
     fn least_request(&self, position: usize, command: Command) -> Option<Request> {
         let previous = position.checked_sub(1).map(|previous| self.code.words[previous].insn.form());
-        command.request(match previous {
-            _ if !command.indirect_ref => 0,
-            Some(Form::Immed { value, kind: kind @ crate::ImmedKind::Load { .. }, .. }) => {
-                kind.place(value).0
-            }
-            _ => count_override(1),
-        })
+        command.request(command.static_overrides(previous).unwrap_or(count_override(1)))
     }
 }

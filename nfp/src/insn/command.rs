@@ -1,6 +1,6 @@
 //! Commands: requests to memory, which complete later and move data through transfer registers.
 
-use super::Operand;
+use super::{Form, ImmedKind, Operand};
 
 /// What a command asks of which unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -165,6 +165,15 @@ impl Command {
     /// The bits of the previous result that an `indirect_ref` command looks at.
     pub(crate) fn heeded_overrides(overrides: u32) -> u32 {
         OVERRIDE_CONTROL | if overrides & OVERRIDE_IMMEDIATE != 0 { 0xffff_0000 } else { 0 }
+    }
+
+    /// Its overrides, if it has none or the `previous` instruction is a constant.
+    pub(crate) fn static_overrides(self, previous: Option<Form>) -> Option<u32> {
+        match previous {
+            _ if !self.indirect_ref => Some(0),
+            Some(Form::Immed { value, kind: kind @ ImmedKind::Load { .. }, .. }) => Some(kind.place(value).0),
+            _ => None,
+        }
     }
 
     /// What it does after `overrides`, if it is one of the operations that [`Operation`] names.

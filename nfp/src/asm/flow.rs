@@ -1,0 +1,148 @@
+//! The control flow between statements, and where in it a value must be kept.
+//!
+//! A branch takes effect after its last defer slot, so its edges start there. Where a target is in a
+//! register, there are edges to every place that it could be; they go through a node of their own, to
+//! keep their number linear.
+
+use fixedbitset::FixedBitSet;
+
+use super::instruction::Draft;
+use super::operand::Subject;
+use crate::{Address, Condition, Form, ImmedKind, Profile, Wake, abi};
+
+/// How far before a helper call its return address is sought.
+const RETURN_ADDRESS_WINDOW: usize = 8;
+
+/// A set of nodes. As the extent of a value, it has those *after* which the value is held.
+pub(super) type Nodes = FixedBitSet;
+
+pub(super) struct Flow {
+    successors: Vec<Vec<usize>>,
+    predecessors: Vec<Vec<usize>>,
+    /// A node for each helper call, between its defer slots and where it returns to.
+    pub(super) helper_calls: Nodes,
+}
+
+/// Whether execution never goes straight on after this instruction's defer slots.
+pub(super) fn always_leaves(form: Form) -> bool {
+    matches!(
+        form,
+        Form::Branch { condition: Condition::Always, .. }
+            | Form::Jump { .. }
+            | Form::ContextSwap { resume: Some(_), .. }
+            | Form::ContextSwap { wake: Wake::Kill, .. }
+    )
+}
+
+impl Flow {
+    pub(super) fn new(
+        drafts: &[Draft],
+        profile: &Profile,
+        fixed_gpr: impl Fn(Subject) -> Option<crate::Gpr>,
+    ) -> Flow {
+        let count = drafts.len();
+        let position_of =
+            |address: Address| address.offset_from(profile.start).filter(|&position| position < count);
+        let mut is_target = Nodes::with_capacity(count + 1);
+        is_target.extend(drafts.iter().filter_map(|draft| position_of(draft.form.target()?)));
+
+        let mut successors: Vec<Vec<usize>> =
+            (1..=count).map(|next| (next < count).then_some(next).into_iter().collect()).collect();
+        let (any_return, any_word) = (count, count + 1);
+        successors.push(
+            drafts
+                .iter()
+                .flat_map(|draft| &draft.addresses_taken)
+                .filter_map(|&taken| position_of(taken))
+                .collect(),
+        );
+        successors.push((0..count).collect());
+        let mut helper_calls = Nodes::new();
+
+        for (position, draft) in drafts.iter().enumerate() {
+            let last = (position + usize::from(draft.form.defer())).min(count - 1);
+            // Code that is entered at a defer slot does go straight on.
+            if always_leaves(draft.form) && !is_target.contains_any_in_range(position + 1..last + 1) {
+                successors[last].retain(|&next| next != last + 1 || next >= count);
+                successors[any_return].extend((last + 1 < count && !is_target[last + 1]).then_some(last + 1));
+            }
+            let targets = match (draft.form, draft.form.target()) {
+                (Form::Jump { .. }, None) => vec![any_return],
+                (Form::Jump { .. }, _) if draft.addresses_taken.is_empty() => vec![any_word],
+                (Form::Jump { .. }, _) => {
+                    draft.addresses_taken.iter().filter_map(|&taken| position_of(taken)).collect()
+                }
+                (_, Some(target)) if profile.helpers.at(target).is_some() => {
+                    let first = (position.saturating_sub(RETURN_ADDRESS_WINDOW)..=position)
+                        .rfind(|&word| is_target[word]);
+                    let window =
+                        &drafts[first.unwrap_or(position.saturating_sub(RETURN_ADDRESS_WINDOW))..=last];
+                    let returns_to = return_address(window, &fixed_gpr).and_then(position_of);
+                    helper_calls.grow_and_insert(successors.len());
+                    successors.push(
+                        returns_to
+                            .map_or_else(|| vec![any_return, (last + 1).min(count - 1)], |word| vec![word]),
+                    );
+                    vec![successors.len() - 1]
+                }
+                (_, target) => target.and_then(position_of).into_iter().collect(),
+            };
+            successors[last].extend(targets);
+        }
+
+        let mut predecessors = vec![Vec::new(); successors.len()];
+        for (node, next) in successors.iter().enumerate() {
+            next.iter().for_each(|&next| predecessors[next].push(node));
+        }
+        Flow { successors, predecessors, helper_calls }
+    }
+
+    pub(super) fn no_nodes(&self) -> Nodes {
+        Nodes::with_capacity(self.successors.len())
+    }
+
+    /// The extent of a value: the nodes on a path from a write to a read that passes no other `kill`,
+    /// and the writes themselves.
+    pub(super) fn extent(&self, writes: &[usize], kills: &[usize], reads: &[usize]) -> Nodes {
+        let (mut is_kill, mut wanted) = (self.no_nodes(), self.no_nodes());
+        is_kill.extend(kills.iter().copied());
+        let mut pending = reads.to_vec();
+        while let Some(node) = pending.pop() {
+            for &earlier in &self.predecessors[node] {
+                if !wanted.put(earlier) && !is_kill[earlier] {
+                    pending.push(earlier);
+                }
+            }
+        }
+        self.reached_from(writes, |node| wanted[node])
+    }
+
+    /// `starts`, and the nodes that they reach through nodes that are `allowed`.
+    fn reached_from(&self, starts: &[usize], allowed: impl Fn(usize) -> bool) -> Nodes {
+        let mut reached = self.no_nodes();
+        reached.extend(starts.iter().copied());
+        let mut pending = starts.to_vec();
+        while let Some(node) = pending.pop() {
+            pending.extend(self.successors[node].iter().filter(|&&next| allowed(next) && !reached.put(next)));
+        }
+        reached
+    }
+
+    /// Whether `extent` brings a value to `node` on any path.
+    pub(super) fn arrives(&self, extent: &Nodes, node: usize) -> bool {
+        self.predecessors[node].iter().any(|&earlier| extent[earlier])
+    }
+}
+
+/// The constant that `window` last puts in the register for a helper's return address.
+fn return_address(window: &[Draft], fixed_gpr: impl Fn(Subject) -> Option<crate::Gpr>) -> Option<Address> {
+    let is_register = |subject| fixed_gpr(subject) == Some(abi::RETURN_ADDRESS);
+    let last =
+        window.iter().rfind(|draft| draft.mentions.iter().any(|mention| is_register(mention.subject)))?;
+    match last.form {
+        Form::Immed { value, kind: kind @ ImmedKind::Load { .. }, .. } => {
+            u16::try_from(kind.place(value).0).ok().map(Address)
+        }
+        _ => None,
+    }
+}
