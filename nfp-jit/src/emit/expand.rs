@@ -88,12 +88,9 @@ impl Expander<'_> {
         let field = field_of(inst.kind);
         let places: SmallVec<[_; 2]> =
             inst.results.iter().map(|&result| self.allocation.places[result]).collect();
-        let landing = |at: usize| match (inst.kind, places[at]) {
-            (Kind::Move | Kind::LocalLoad(_), Some(place)) => place,
-            (_, place) => inst
-                .result_place(at)
-                .or(place.map(|place| Builder::landing(place, field, SCRATCH[at])))
-                .expect("a result has a place"),
+        let landing = |at: usize| match (inst.result_place(at), inst.kind, places[at]) {
+            (Some(place), ..) | (None, Kind::Move | Kind::LocalLoad(_), Some(place)) => place,
+            (None, _, place) => Builder::landing(place.expect("a result has a place"), field, SCRATCH[at]),
         };
         let landings: SmallVec<[Place; 2]> = (0..places.len()).map(landing).collect();
         match inst.kind {
