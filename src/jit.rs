@@ -89,7 +89,8 @@ pub(crate) struct CodegenOptions {
 }
 
 fn pass_parser() -> impl TypedValueParser<Value = Pass> {
-    let find = |name: String| Pass::ALL.iter().copied().find(|pass| pass.name() == name).ok_or("no such pass");
+    let find =
+        |name: String| Pass::ALL.iter().copied().find(|pass| pass.name() == name).ok_or("no such pass");
     PossibleValuesParser::new(Pass::ALL.iter().map(|pass| pass.name())).try_map(find)
 }
 
@@ -105,9 +106,15 @@ impl CodegenOptions {
 }
 
 /// Verifies and compiles `program` of `file`. A refusal is shown at its source line, and means status 1.
-pub(crate) fn compile(file: &Path, program: &Program, profile: &Profile, options: &Options) -> Result<Compiled> {
+pub(crate) fn compile(
+    file: &Path,
+    program: &Program,
+    profile: &Profile,
+    options: &Options,
+) -> Result<Compiled> {
     let facts = verified(file, program)?;
-    xdpfit_nfp_jit::compile(program, &facts, profile, options).map_err(|error| not_compiled(file, program, &error))
+    xdpfit_nfp_jit::compile(program, &facts, profile, options)
+        .map_err(|error| not_compiled(file, program, &error))
 }
 
 fn verified(file: &Path, program: &Program) -> Result<Facts> {
@@ -123,7 +130,9 @@ fn not_compiled(file: &Path, program: &Program, error: &Error) -> anyhow::Error 
         message: error.to_string(),
         labels: vec![(*slot, String::new())],
         notes: Vec::new(),
-        helps: vec!["`xdpfit check` lists everything that keeps a program off the card, with fixes".to_owned()],
+        helps: vec![
+            "`xdpfit check` lists everything that keeps a program off the card, with fixes".to_owned(),
+        ],
     };
     terminal::show(diagnostic.render(file, program));
     Failure(format!("{subject}: {error}")).into()
@@ -160,7 +169,11 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let mut status = Status::Success;
     let mut entries = Vec::new();
     for file in &args.files {
-        let programs = if is_single { args.selection.program(file).map(|one| vec![one]) } else { args.selection.programs(file) };
+        let programs = if is_single {
+            args.selection.program(file).map(|one| vec![one])
+        } else {
+            args.selection.programs(file)
+        };
         let programs = programs.unwrap_or_else(|error| {
             status = status.max(status::report(&error));
             Vec::new()
@@ -206,7 +219,8 @@ impl Args {
         ensure!(words <= profile.code_store, too_long());
         if let Some(pcap) = &self.pcap {
             let packets = replay::validate(program, &compiled.image, profile, pcap, self.maps.as_deref());
-            entry.validated_packets = Some(packets.with_context(|| format!("validating `{}`", program.name))?);
+            entry.validated_packets =
+                Some(packets.with_context(|| format!("validating `{}`", program.name))?);
         }
         self.output.iter().try_for_each(|path| output::write_file(path, &compiled.image.to_bytes()))
     }
@@ -220,7 +234,8 @@ fn print_text(entries: &[Entry]) -> Result<()> {
     let row = |entry: &Entry| {
         let words = entry.nfp_insns?;
         let share = format!("{:.1}% of {}", 100.0 * words as f64 / entry.code_store as f64, entry.code_store);
-        let [insns, words, stack] = [entry.bpf_insns, words, entry.stack_bytes? as usize].map(|number| number.to_string());
+        let [insns, words, stack] =
+            [entry.bpf_insns, words, entry.stack_bytes? as usize].map(|number| number.to_string());
         Some([entry.file.clone(), entry.name.clone(), insns, words, share, stack])
     };
     let rows: Vec<_> = entries.iter().filter_map(row).collect();

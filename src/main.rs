@@ -11,6 +11,7 @@ mod demo;
 mod device;
 mod diagnostic;
 mod explain;
+mod jit;
 mod load;
 mod replay;
 mod report;
@@ -47,6 +48,7 @@ struct Cli {
 /// Each subcommand's help is the comment on its `Args`.
 #[derive(Subcommand)]
 enum Command {
+    Jit(jit::Args),
     Check(check::Args),
     Explain(explain::Args),
     Zext(zext::Args),
@@ -61,6 +63,7 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::Jit(args) => jit::main(args),
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Zext(args) => zext::main(args),
