@@ -14,6 +14,8 @@ const MAP: u64 = 4 << 56;
 const MAP_VALUE: u64 = 5 << 56;
 const VALUE_OFFSET_BITS: u32 = 40;
 
+/// The size of `__sk_buff`, the larger context.
+const CONTEXT_BYTES: u64 = 192;
 const FRAME_BYTES: usize = 512;
 /// Fills a new frame. A privileged program may read it, but must not count on zeros.
 const JUNK: u8 = 0xa5;
@@ -100,7 +102,7 @@ impl<'a> Memory<'a> {
     }
 
     pub(super) fn load(&self, address: u64, size: Size) -> Result<u64, FaultKind> {
-        if address & REGION == CONTEXT {
+        if (CONTEXT..CONTEXT + CONTEXT_BYTES).contains(&address) {
             return self.load_context(address - CONTEXT, size);
         }
         let bytes = self.bytes(address, size.bytes() as usize)?;
@@ -108,7 +110,7 @@ impl<'a> Memory<'a> {
     }
 
     pub(super) fn store(&mut self, address: u64, size: Size, value: u64) -> Result<(), FaultKind> {
-        if address & REGION == CONTEXT {
+        if (CONTEXT..CONTEXT + CONTEXT_BYTES).contains(&address) {
             return match (self.kind, address - CONTEXT, size) {
                 (ProgramKind::Xdp, xdp_md::RX_QUEUE_INDEX, Size::Word) => {
                     self.world.queue = Some(value as u32);

@@ -1,0 +1,9 @@
+//! The instruction set, the object reader and the interpreter.
+
+mod instructions;
+mod interpreter;
+mod objects;
+
+fn fixture(name: &str) -> Vec<u8> {
+    xdpfit_testkit::read(&xdpfit_testkit::root().join(format!("bpf/tests/fixtures/{name}.o")))
+}
