@@ -87,7 +87,14 @@ pub fn verify_observed(
     observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
     structure::check(program)?;
-    let facts = walk(program, options, GlobalCalls::Opaque, observer)?;
+    let facts = walk(program, options, GlobalCalls::Opaque, observer).or_else(|refusal| {
+        // How well paths are pruned is partly luck, and knowing more must not lose a program that 6.12 takes.
+        if options.kernel == Kernel::Linux6_12 || !refusal.is_out_of_steps() {
+            return Err(refusal);
+        }
+        let older = Options { kernel: Kernel::Linux6_12, ..options.clone() };
+        walk(program, &older, GlobalCalls::Opaque, &mut |_| {}).or(Err(refusal))
+    })?;
     if options.follow_global_calls
         && facts.has_opaque_calls()
         && let Ok(mut followed) = walk(program, options, GlobalCalls::Followed, &mut |_| {})

@@ -225,6 +225,13 @@ impl Refusal {
         Self { cause, ..self }
     }
 
+    pub(crate) fn is_out_of_steps(&self) -> bool {
+        matches!(
+            self.reason,
+            Reason::TooManyPaths(Limit::Steps) | Reason::UnboundedLoop { limit: Limit::Steps, .. }
+        )
+    }
+
     /// Whether this is a limit of the analysis, which says nothing of Linux's verdict.
     pub fn is_unsupported(&self) -> bool {
         matches!(self.reason, Reason::Unsupported(_))

@@ -106,6 +106,16 @@ impl Stack {
         slot.spill = Some(Rc::new(cell));
     }
 
+    /// Makes the zero bytes among `offsets` unknown.
+    pub(super) fn forget_zeros(&mut self, offsets: Range<i64>) {
+        for offset in offsets {
+            let byte = &mut self.slots[slot_of(offset)].bytes[byte_of(offset)];
+            if *byte == StackByte::Zero {
+                *byte = StackByte::Unknown;
+            }
+        }
+    }
+
     /// Makes the bytes at `offsets` zero or unknown, which ends any spill in the slots that they touch.
     pub(super) fn fill(&mut self, offsets: Range<i64>, kind: StackByte) {
         for offset in offsets {

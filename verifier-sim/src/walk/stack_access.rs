@@ -79,6 +79,7 @@ impl Walk<'_> {
         self.check_alignment(span)?;
         let offsets = self.reach_stack(depth, span)?;
         let index = slot_of(offsets.start);
+        let is_spill = span.is_fixed() && offsets.start % 8 == 0;
         let value = src.map_or(Value::UNKNOWN, |src| match src {
             Operand::Reg(reg) => *self.state.value(reg),
             Operand::Imm(imm) => Value::Scalar(Scalar::immediate(imm)),
@@ -91,7 +92,7 @@ impl Walk<'_> {
             }
         }
         match src {
-            Some(src) if span.is_fixed() && offsets.start % 8 == 0 => {
+            Some(src) if is_spill => {
                 let cell = Cell { narrow_definition: None, ..self.read_for_copy(src, size)? };
                 self.state.stack_mut(depth).set_spill(index, size, cell);
                 self.remember();
@@ -99,7 +100,9 @@ impl Walk<'_> {
             Some(src) if value.is_zero() => self.store_zero(depth, offsets, span.is_fixed(), src),
             _ => self.state.stack_mut(depth).fill(offsets, StackByte::Unknown),
         }
-        if span.is_fixed() && size == Size::Double {
+        // What the slot held before cannot matter if nothing is known of the rest, but 6.12 overlooks that.
+        let hides_rest = is_spill && !self.state.stack(depth).slot(index).bytes.contains(&StackByte::Zero);
+        if span.is_fixed() && size == Size::Double || hides_rest && self.kernel != Kernel::Linux6_12 {
             self.state.segment.written.insert(Location::spill(depth, index));
         }
         Ok(())
@@ -131,15 +134,16 @@ impl Walk<'_> {
     /// Lets a helper or a global function access `span`.
     pub(super) fn lend_stack(&mut self, depth: u8, span: &Span, access: Access) -> Result<(), Refusal> {
         let offsets = self.reach_stack(depth, span)?;
-        if offsets.is_empty() {
-            return Ok(());
-        }
-        if access != Access::Write || !span.is_fixed() {
+        // What a callee reads cannot make it unsafe. Linux 6.12 still counts it, and assumes a write too.
+        let is_old = self.kernel == Kernel::Linux6_12;
+        if is_old && !offsets.is_empty() && (access != Access::Write || !span.is_fixed()) {
             self.note_stack_read(depth, &offsets);
         }
-        // Linux 6.12 assumes that a helper may write whatever it is shown.
-        if access != Access::Read || self.kernel == Kernel::Linux6_12 {
+        if is_old || access != Access::Read {
             self.state.stack_mut(depth).fill(offsets, StackByte::Unknown);
+        } else if span.length > Size::Word.bytes() {
+            // An array's index may be used again. The padding of a longer key would only keep states apart.
+            self.state.stack_mut(depth).forget_zeros(offsets);
         }
         Ok(())
     }
@@ -147,14 +151,17 @@ impl Walk<'_> {
     /// The number in the `size` at the start of `span`, if that is on the stack and known exactly.
     pub(super) fn constant_on_stack(&mut self, span: &Span, size: Size) -> Option<u64> {
         let Region::Stack { depth, .. } = span.pointer.region else { return None };
-        let (stack, offsets) = (self.state.stack(depth), span.start()..span.end());
-        if !span.is_fixed() || stack.is_all(offsets.clone(), StackByte::Zero) {
-            return span.is_fixed().then_some(0);
+        let offsets = Some(span.start()..span.end()).filter(|_| span.is_fixed())?;
+        let stack = self.state.stack(depth);
+        if stack.is_all(offsets.clone(), StackByte::Zero) {
+            self.note_stack_read(depth, &offsets);
+            return Some(0);
         }
         let index = slot_of(offsets.start);
         let slot = stack.slot(index);
         let spill = slot.spill().filter(|_| offsets.start % 8 == 0 && slot.has_spill_of(size))?;
         let constant = spill.value.scalar()?.as_constant()?;
+        self.note_stack_read(depth, &offsets);
         let source = self.source_at(Location::spill(depth, index));
         self.history.note_precise(&self.state.segment, source);
         Some(size.truncate(constant))
