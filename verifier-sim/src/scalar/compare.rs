@@ -45,7 +45,8 @@ impl Scalar {
         match cond {
             Cond::Eq | Cond::Ne => {
                 let disjoint = |&view: &View| self.bounds(view).meet(other.bounds(view)).is_none();
-                View::within(size).iter().any(disjoint).then_some(cond == Cond::Ne)
+                let differ = !self.bits.truncate(size).overlaps(other.bits.truncate(size));
+                (differ || View::within(size).iter().any(disjoint)).then_some(cond == Cond::Ne)
             }
             Cond::Set => {
                 self.constant_in(size).or(other.constant_in(size))?;

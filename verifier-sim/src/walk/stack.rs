@@ -106,12 +106,14 @@ impl Stack {
         slot.spill = Some(Rc::new(cell));
     }
 
-    /// Makes the zero bytes among `offsets` unknown.
-    pub(super) fn forget_zeros(&mut self, offsets: Range<i64>) {
+    /// Makes the bytes at `offsets` that `wanted` picks unknown. A spill ends only if one of its own is.
+    pub(super) fn forget(&mut self, offsets: Range<i64>, wanted: impl Fn(StackByte) -> bool) {
         for offset in offsets {
-            let byte = &mut self.slots[slot_of(offset)].bytes[byte_of(offset)];
-            if *byte == StackByte::Zero {
-                *byte = StackByte::Unknown;
+            let slot = &mut self.slots[slot_of(offset)];
+            match slot.bytes[byte_of(offset)] {
+                byte if !wanted(byte) => {}
+                StackByte::Spill => slot.forget_spill(),
+                _ => slot.bytes[byte_of(offset)] = StackByte::Unknown,
             }
         }
     }

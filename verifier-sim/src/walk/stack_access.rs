@@ -134,16 +134,17 @@ impl Walk<'_> {
     /// Lets a helper or a global function access `span`.
     pub(super) fn lend_stack(&mut self, depth: u8, span: &Span, access: Access) -> Result<(), Refusal> {
         let offsets = self.reach_stack(depth, span)?;
-        // What a callee reads cannot make it unsafe. Linux 6.12 still counts it, and assumes a write too.
-        let is_old = self.kernel == Kernel::Linux6_12;
-        if is_old && !offsets.is_empty() && (access != Access::Write || !span.is_fixed()) {
-            self.note_stack_read(depth, &offsets);
-        }
-        if is_old || access != Access::Read {
+        if access == Access::Write && span.is_fixed() {
             self.state.stack_mut(depth).fill(offsets, StackByte::Unknown);
+        } else if self.kernel == Kernel::Linux6_12 && !offsets.is_empty() {
+            // What a callee reads cannot make it unsafe. Linux 6.12 still counts it, and assumes a write too.
+            self.note_stack_read(depth, &offsets);
+            self.state.stack_mut(depth).forget(offsets, |_| true);
+        } else if access != Access::Read {
+            self.state.stack_mut(depth).forget(offsets, |_| true);
         } else if span.length > Size::Word.bytes() {
             // An array's index may be used again. The padding of a longer key would only keep states apart.
-            self.state.stack_mut(depth).forget_zeros(offsets);
+            self.state.stack_mut(depth).forget(offsets, |byte| byte == StackByte::Zero);
         }
         Ok(())
     }
