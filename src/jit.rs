@@ -117,7 +117,7 @@ pub(crate) fn compile(
         .map_err(|error| not_compiled(file, program, &error))
 }
 
-fn verified(file: &Path, program: &Program) -> Result<Facts> {
+pub(crate) fn verified(file: &Path, program: &Program) -> Result<Facts> {
     verify(program, &Default::default()).map_err(|refusal| diagnostic::refused(file, program, &refusal))
 }
 

@@ -15,6 +15,7 @@ mod jit;
 mod load;
 mod replay;
 mod report;
+mod run;
 mod stats;
 mod status;
 mod unload;
@@ -49,6 +50,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Jit(jit::Args),
+    Run(run::Args),
     Check(check::Args),
     Explain(explain::Args),
     Zext(zext::Args),
@@ -63,6 +65,7 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::Run(args) => run::main(args),
         Command::Jit(args) => jit::main(args),
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),

@@ -99,7 +99,8 @@ impl Display for Case {
     }
 }
 
-/// Reads what `Display` writes. Spaces may separate the bytes of a packet.
+/// Reads what `Display` writes. A packet may also come in pieces: hex bytes, `0x` and a little-endian 64-bit
+/// word, or `..N` for zeros up to that length.
 impl FromStr for Case {
     type Err = String;
 
@@ -113,12 +114,26 @@ impl FromStr for Case {
                     let entry = Entry { key: bytes(key)?, value: bytes(value)? };
                     case.maps.entry((*map).to_owned()).or_default().push(entry);
                 }
-                [";packet", digits @ ..] => case.packets.push(bytes(&digits.concat())?),
+                [";packet", pieces @ ..] => {
+                    case.packets.push(packet(pieces).map_err(|error| format!("{line}: {error}"))?)
+                }
                 _ => {}
             }
         }
         Ok(case)
     }
+}
+
+fn packet(pieces: &[&str]) -> Result<Vec<u8>, Box<dyn std::error::Error>> {
+    let mut packet = Vec::new();
+    for piece in pieces {
+        match piece.split_at_checked(2) {
+            Some(("0x", word)) => packet.extend(u64::from_str_radix(word, 16)?.to_le_bytes()),
+            Some(("..", length)) => packet.resize(length.parse()?, 0),
+            _ => packet.extend(hex::decode(piece)?),
+        }
+    }
+    Ok(packet)
 }
 
 impl Outcome {

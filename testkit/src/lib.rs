@@ -3,7 +3,10 @@
 //! These are tools for tests, so a missing or broken fixture is a panic that names it.
 
 mod case;
+pub mod conformance;
 pub mod corpus;
+#[cfg(feature = "compiler")]
+pub mod differential;
 pub mod filetest;
 mod generate;
 pub mod nfp_ref;

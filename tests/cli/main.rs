@@ -1,3 +1,6 @@
 //! End-to-end tests of the `xdpfit` binary, with a module for each subcommand.
 
+mod input;
+mod run;
 mod support;
+mod trace;

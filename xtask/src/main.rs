@@ -2,6 +2,7 @@
 
 mod accuracy;
 mod corpus;
+mod differential;
 mod ebpf;
 mod process;
 mod setup;
@@ -21,6 +22,8 @@ enum Task {
     Lint,
     /// Rebuild the objects of the tests, and record what the driver and the kernel make of the corpus
     Corpus,
+    /// Compare the kernel, the interpreter and the compiler on generated programs
+    Differential(differential::Args),
     /// Rebuild the built-in programs from xdp-prog/
     BuildEbpf,
     /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
@@ -34,6 +37,7 @@ fn main() -> Result<()> {
         Task::Lint => test::lint(),
         Task::Accuracy(args) => accuracy::measure(args),
         Task::Corpus => corpus::regenerate(),
+        Task::Differential(args) => differential::run(args),
         Task::BuildEbpf => ebpf::build(root()),
     }
 }

@@ -366,7 +366,9 @@ impl Builder<'_, '_> {
                 length = match expr::evaluate(inner, name.place, &expr::not_constant)? {
                     length @ 1..=MAX_ARRAY_LENGTH => Some(length as usize),
                     _ => {
-                        return Err(name.error(format!("an array has from 1 to {MAX_ARRAY_LENGTH} registers")));
+                        return Err(
+                            name.error(format!("an array has from 1 to {MAX_ARRAY_LENGTH} registers"))
+                        );
                     }
                 };
             }

@@ -1,0 +1,126 @@
+//! Runs a case on every engine, and finds the first that disagrees.
+
+use std::{fmt, panic};
+
+use xdpfit_nfp::sim::Cost;
+use xdpfit_nfp::{Image, Profile, Simulator, Trust};
+use xdpfit_nfp_jit::{Options, Pass, ZeroExtension, compile};
+use xdpfit_verifier_sim::{Facts, marks, verify};
+use xdpfit_world::Room;
+
+use crate::{Case, Outcome, skip};
+
+/// An engine's disagreement with the expected outcome.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Discrepancy {
+    /// The engine, or the tool before it.
+    pub engine: String,
+    /// What went wrong there.
+    pub symptom: Symptom,
+    /// The details.
+    pub message: String,
+}
+
+/// How an engine can go wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Symptom {
+    /// It would not take the program.
+    Refuses,
+    /// It panicked.
+    Panics,
+    /// It stopped with an error while running.
+    Faults,
+    /// It gave another outcome.
+    Differs,
+}
+
+impl fmt::Display for Discrepancy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {}", self.engine, format!("{:?}", self.symptom).to_lowercase(), self.message)
+    }
+}
+
+fn blame<E: ToString>(engine: &str, symptom: Symptom) -> impl Fn(E) -> Discrepancy {
+    move |error| Discrepancy { engine: engine.to_owned(), symptom, message: error.to_string() }
+}
+
+fn judge(engine: &str, outcome: Result<Outcome, String>, expected: &Outcome) -> Result<(), Discrepancy> {
+    outcome.map_err(blame(engine, Symptom::Faults))?.check(expected).map_err(blame(engine, Symptom::Differs))
+}
+
+/// Replays `case` on the simulator with `image`, and sums the cost.
+pub fn simulate(case: &Case, image: &Image, trust: Trust) -> Result<(Outcome, Cost), String> {
+    let profile = Profile::default();
+    let mut simulator =
+        Simulator::new(image, &profile, case.program.kind, trust).map_err(|error| error.to_string())?;
+    let mut cost = Cost::default();
+    let outcome = case.replay(profile.room(), |world| {
+        let outcome = simulator.run(world).inspect(|outcome| cost += outcome.cost);
+        outcome.map(|outcome| outcome.verdict)
+    })?;
+    Ok((outcome, cost))
+}
+
+/// Checks the interpreter, on the program as it is and with its zero-extensions made explicit.
+pub fn check_interpreter(case: &Case, expected: &Outcome) -> Result<Facts, Discrepancy> {
+    judge("the interpreter", case.interpret(Room::KERNEL), expected)?;
+    let facts =
+        verify(&case.program, &Default::default()).map_err(blame("the verifier", Symptom::Refuses))?;
+    let program =
+        marks(&case.program, &facts).patch(&case.program).map_err(blame("patching", Symptom::Refuses))?;
+    judge("the patched program", Case { program, ..case.clone() }.interpret(Room::KERNEL), expected)?;
+    Ok(facts)
+}
+
+/// Checks the interpreter, and on the simulator the compiler's images: unoptimized, optimized, and with
+/// options that `seed` draws, since no pass may depend on another for its correctness.
+pub fn check(case: &Case, expected: &Outcome, seed: u64) -> Result<(), Discrepancy> {
+    let facts = check_interpreter(case, expected)?;
+    let expected = expected.clone().on_card();
+    let (flags, mixed) = drawn_options(seed);
+    for (level, options) in
+        [("-O0", Options::unoptimized()), ("optimized", Options::default()), (&flags, mixed)]
+    {
+        let compiled = panic::catch_unwind(|| compile(&case.program, &facts, &Profile::default(), &options));
+        let compiled = compiled.map_err(|_| blame(level, Symptom::Panics)("see standard error"))?;
+        let image = compiled.map_err(blame(level, Symptom::Refuses))?.image;
+        judge(level, simulate(case, &image, Trust::Settled).map(|(outcome, _)| outcome), &expected)?;
+    }
+    Ok(())
+}
+
+/// The options for `seed`, and the flags of `xdpfit jit` that give them.
+fn drawn_options(seed: u64) -> (String, Options) {
+    let mut rng = fastrand::Rng::with_seed(!seed);
+    let (name, choice) =
+        if rng.bool() { ("all", ZeroExtension::All) } else { ("marked", ZeroExtension::Marked) };
+    let mut options = Options::default().with_zero_extension(choice);
+    options.without = Pass::ALL.iter().copied().filter(|_| rng.u8(..4) == 0).collect();
+    let without: String = options.without.iter().map(|pass| format!(" --without {}", pass.name())).collect();
+    (format!("--zext {name}{without}"), options)
+}
+
+/// The right outcome: the kernel's or, without root, the interpreter's. `None` if that refuses the program.
+pub fn reference(case: &Case) -> Option<Outcome> {
+    if skip::is_root() { case.run_in_kernel().ok() } else { case.interpret(Room::KERNEL).ok() }
+}
+
+/// Shrinks a case that shows `discrepancy`, and writes it as a file test with the discrepancy on top.
+pub fn shrunk_report(case: Case, discrepancy: &Discrepancy, seed: u64) -> String {
+    let find = |case: &Case| reference(case).and_then(|expected| check(case, &expected, seed).err());
+    // Any broken program is refused, so a refusal must stay the same but for its numbers.
+    let wording = |found: &Discrepancy| {
+        (found.symptom == Symptom::Refuses).then(|| found.message.replace(|c: char| c.is_ascii_digit(), ""))
+    };
+    let is_same = |found: Discrepancy| {
+        (&found.engine, found.symptom, wording(&found))
+            == (&discrepancy.engine, discrepancy.symptom, wording(discrepancy))
+    };
+    // Most candidates are invalid, which our verifier tells much faster than the kernel.
+    let is_plausible = |case: &Case| {
+        discrepancy.engine == "the verifier" || verify(&case.program, &Default::default()).is_ok()
+    };
+    let small = crate::shrink(case, |case| is_plausible(case) && find(case).is_some_and(is_same));
+    let last = find(&small).unwrap_or_else(|| discrepancy.clone());
+    format!("; {}\n{small}", last.to_string().replace('\n', "\n; "))
+}

@@ -1,0 +1,21 @@
+//! A short run of what `cargo xtask differential` does at length.
+
+use xdpfit_testkit::differential::{check, reference, shrunk_report};
+use xdpfit_testkit::{Features, generate, skip};
+
+#[test]
+fn every_engine_agrees_on_generated_programs() {
+    if !skip::is_root() {
+        skip::announce("root to ask the kernel, and takes the interpreter's results as right");
+    }
+    let mut compared = 0;
+    for seed in 0..250 {
+        let case = generate(seed, Features::JIT);
+        let Some(expected) = reference(&case) else { continue };
+        if let Err(discrepancy) = check(&case, &expected, seed) {
+            panic!("seed {seed}, shrunk:\n{}", shrunk_report(case, &discrepancy, seed));
+        }
+        compared += 1;
+    }
+    assert!(compared >= 245, "only {compared} programs were valid");
+}

@@ -1,0 +1,5 @@
+//! The interpreter and the compiler's images on the simulator, against the kernel.
+
+mod conformance;
+mod generated;
+mod semantics;

@@ -1,0 +1,57 @@
+//! `cargo xtask differential`: the kernel, the interpreter and the compiler on many generated programs.
+
+use std::fs;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use xdpfit_testkit::differential::{check, reference, shrunk_report};
+use xdpfit_testkit::{Features, generate, root, skip};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// How many programs to compare
+    #[arg(long, default_value_t = 100_000)]
+    programs: u64,
+    /// The seed of the first
+    #[arg(long, default_value_t = 0)]
+    first: u64,
+    /// About how many statements each has
+    #[arg(long, default_value_t = Features::JIT.statements)]
+    statements: usize,
+    /// Stop after this many failures
+    #[arg(long, default_value_t = 5)]
+    failures: u64,
+}
+
+pub(crate) fn run(args: Args) -> Result<()> {
+    ensure!(skip::is_root(), "asking the kernel takes root");
+    let folder = root().join("target/differential");
+    fs::create_dir_all(&folder)?;
+    let features = Features { statements: args.statements, ..Features::JIT };
+    let [agreed, refused, failed] = [0; 3].map(AtomicU64::new);
+    let seeds = (args.first..args.first + args.programs).take_while(|_| failed.load(Relaxed) < args.failures);
+    seeds.par_bridge().try_for_each(|seed| {
+        let case = generate(seed, features);
+        match reference(&case).map(|expected| check(&case, &expected, seed)) {
+            None => _ = refused.fetch_add(1, Relaxed),
+            Some(Ok(())) => {
+                let count = agreed.fetch_add(1, Relaxed) + 1;
+                if count.is_multiple_of(5000) {
+                    eprintln!("{count} agree");
+                }
+            }
+            Some(Err(discrepancy)) => {
+                failed.fetch_add(1, Relaxed);
+                let report = shrunk_report(case, &discrepancy, seed);
+                println!("; seed {seed}\n{report}");
+                fs::write(folder.join(format!("{seed}.bpf")), report)?;
+            }
+        }
+        anyhow::Ok(())
+    })?;
+    let [agreed, refused, failed] = [agreed, refused, failed].map(AtomicU64::into_inner);
+    println!("{agreed} programs agree on every engine, {failed} do not, and the kernel refused {refused}");
+    ensure!(failed == 0, "the shrunk failures are in {}", folder.display());
+    Ok(())
+}
