@@ -51,8 +51,8 @@ pub struct Features {
     pub unused_fetch: bool,
     /// Constant `.rodata`.
     pub rodata: bool,
-    /// A TC verdict that is not a constant, and `bpf_xdp_adjust_tail` by zero.
-    pub host_conventions: bool,
+    /// A TC verdict that is not a constant.
+    pub variable_tc_verdict: bool,
     /// What no card can do: stores to map values and global data, and every atomic operation.
     pub host_only: bool,
 }
@@ -72,7 +72,7 @@ impl Features {
         keys_outside_stack: false,
         unused_fetch: false,
         rodata: false,
-        host_conventions: false,
+        variable_tc_verdict: false,
         host_only: false,
     };
 
@@ -90,7 +90,7 @@ impl Features {
 
     /// What `jit` compiles.
     pub const JIT: Self =
-        Self { variable_map_offsets: true, rodata: true, host_conventions: true, ..Self::MENDABLE };
+        Self { variable_map_offsets: true, rodata: true, variable_tc_verdict: true, ..Self::MENDABLE };
 
     /// What the interpreter runs.
     pub const ALL: Self = Self { host_only: true, ..Self::JIT };

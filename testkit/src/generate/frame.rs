@@ -166,7 +166,8 @@ impl Generator {
 
     pub(super) fn entry_function(&mut self) {
         // The driver holds a TC program's other functions to the entry function's verdicts.
-        let may_call = self.rng.bool() && (self.kind == ProgramKind::Xdp || self.features.host_conventions);
+        let may_call =
+            self.rng.bool() && (self.kind == ProgramKind::Xdp || self.features.variable_tc_verdict);
         let budget = self.rng.usize(1..=2 * self.features.statements);
         self.frame = Frame { budget, has_context: true, may_call, ..Frame::default() };
         emit!(self, "{CONTEXT_SLOT} = r1");
@@ -208,7 +209,7 @@ impl Generator {
             emit!(self, "{end} += {limit}");
             emit!(self, "*(u64 *)({data} + {offset}) = {end}");
         }
-        if self.rng.bool() || (self.kind == ProgramKind::Tc && !self.features.host_conventions) {
+        if self.rng.bool() || (self.kind == ProgramKind::Tc && !self.features.variable_tc_verdict) {
             return self.constant_verdict();
         }
         emit!(self, "r0 = {}", others[0]);

@@ -104,7 +104,7 @@ impl Generator {
             .then_some(())?;
         self.adjustments += 1;
         emit!(self, "r1 = {CONTEXT_SLOT}");
-        let least_cut = i32::from(!self.features.host_conventions);
+        // A card can neither grow the tail nor move it by zero, as the kernel can.
         match self.rng.u8(..8) {
             0 => emit!(
                 self,
@@ -113,8 +113,8 @@ impl Generator {
             ),
             1 => emit!(self, "r2 = {}\ncall bpf_xdp_adjust_head", self.rng.i32(0..=20)),
             2 => emit!(self, "r2 &= 15\ncall bpf_xdp_adjust_head"),
-            3 => emit!(self, "r2 = -{}\ncall bpf_xdp_adjust_tail", self.pick(&[least_cut, 4, 9, 50, 4000])),
-            4 => emit!(self, "r2 &= 63\nr2 += {least_cut}\nr2 = -r2\ncall bpf_xdp_adjust_tail"),
+            3 => emit!(self, "r2 = -{}\ncall bpf_xdp_adjust_tail", self.pick(&[1, 4, 9, 50, 4000])),
+            4 => emit!(self, "r2 &= 63\nr2 += 1\nr2 = -r2\ncall bpf_xdp_adjust_tail"),
             5 => {
                 emit!(self, "w2 |= -8\ncall bpf_xdp_adjust_head");
                 self.write_headroom(8);

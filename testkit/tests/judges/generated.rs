@@ -25,7 +25,7 @@ fn the_kernel_accepts_generated_programs_and_agrees_with_the_interpreter() {
 #[test]
 fn results_do_not_depend_on_the_room_around_the_packet() {
     for seed in 0..300 {
-        let case = generate(seed, Features { host_conventions: false, ..Features::ALL });
+        let case = generate(seed, Features::ALL);
         let [kernel, card] = [Room::KERNEL, Room::CARD].map(|room| case.interpret(room).unwrap());
         assert_eq!(card.check(&kernel), Ok(()), "seed {seed}");
     }
