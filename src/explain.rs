@@ -101,7 +101,11 @@ impl Topic {
         };
         let command = [&["xdpfit check example.bpf".to_owned()], &self.options[..]].concat().join(" ");
         for (heading, example) in [(outcome, &self.refused), ("Mended", &self.mended)] {
-            writeln!(out, "\n{heading}:\n\n{}", textwrap::indent(example.trim_end(), "    "))?;
+            writeln!(
+                out,
+                "\n{heading}:\n\n{}",
+                textwrap::indent(textwrap::dedent(example).trim_end(), "    ")
+            )?;
         }
         Ok(writeln!(out, "\nTo try one, save it and run `{command}`.")?)
     }

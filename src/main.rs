@@ -16,6 +16,7 @@ mod load;
 mod replay;
 mod report;
 mod run;
+mod size;
 mod stats;
 mod status;
 mod unload;
@@ -51,6 +52,7 @@ struct Cli {
 enum Command {
     Jit(jit::Args),
     Run(run::Args),
+    Size(size::Args),
     Check(check::Args),
     Explain(explain::Args),
     Zext(zext::Args),
@@ -67,6 +69,7 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
         Command::Run(args) => run::main(args),
         Command::Jit(args) => jit::main(args),
+        Command::Size(args) => size::main(args),
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Zext(args) => zext::main(args),

@@ -127,7 +127,7 @@ pub(crate) struct Observations {
     slots: Vec<Option<Seen>>,
     time: u32,
     head: HeadMoves,
-    /// How many bytes from the start of the packet the furthest access may end.
+    /// The highest offset of a packet byte that may be accessed.
     pub(crate) packet_reach: u32,
 }
 
@@ -186,8 +186,8 @@ impl Observations {
         if let Insn::Load { size, offset, .. } | Insn::Store { size, offset, .. } = insn
             && pointer.region == Region::Packet
         {
-            let end = pointer.max_offset().saturating_add(i64::from(offset) + i64::from(size.bytes()));
-            self.packet_reach = self.packet_reach.max(end.clamp(0, u32::MAX.into()) as u32);
+            let last = pointer.max_offset().saturating_add(i64::from(offset) + i64::from(size.bytes() - 1));
+            self.packet_reach = self.packet_reach.max(last.clamp(0, u32::MAX.into()) as u32);
             if matches!(insn, Insn::Load { .. }) {
                 seen.packet_visits.push(PacketVisit { time: self.time, base: (pointer.id, pointer.offset) });
             }

@@ -69,7 +69,7 @@ rules! {
         "E0110" AtomicOperation "an atomic operation other than a plain add",
         "E0111" JumpToDroppedMove "a jump back to a leading `r6 = r1`",
 
-        "E0201" ForeignMemory "an access to memory that the card does not have",
+        "E0201" ForeignMemory "an access through a pointer argument of a global function",
         "E0202" MixedPointers "one instruction that reaches two kinds of memory",
         "E0203" VariableStackOffset "a stack access at a variable offset",
         "E0204" MixedStackAlignment "a stack access whose alignment depends on the path",

@@ -1,10 +1,9 @@
 //! Tables for the terminal and for Markdown. Cells are plain text, and are escaped here.
 
-use comfy_table::{CellAlignment, presets};
-
+use crate::common::output;
 use crate::common::terminal::safe;
 
-/// A column's heading, which may have line breaks, and its alignment.
+/// A column's heading, of one or two lines, and its alignment.
 #[derive(Clone, Copy)]
 pub(crate) enum Column {
     Text(&'static str),
@@ -23,25 +22,26 @@ impl Column {
 }
 
 pub(crate) struct Table {
+    /// Those with numbers stand together.
     pub(crate) columns: Vec<Column>,
     pub(crate) rows: Vec<Vec<String>>,
 }
 
 impl Table {
     pub(crate) fn text(&self) -> String {
-        let mut table = comfy_table::Table::new();
-        table.load_preset(presets::NOTHING).set_style(comfy_table::TableComponent::HeaderLines, '-');
-        table.set_header(self.columns.iter().map(|column| column.heading()));
-        table.add_rows(self.rows.iter().map(|row| row.iter().map(|cell| safe(cell))));
-        for (index, (column, kind)) in table.column_iter_mut().zip(&self.columns).enumerate() {
-            column.set_padding((if index == 0 { 0 } else { 2 }, 0));
-            column.set_cell_alignment(if kind.is_number() {
-                CellAlignment::Right
-            } else {
-                CellAlignment::Left
-            });
-        }
-        table.trim_fmt()
+        let first = self.columns.iter().position(|column| column.is_number()).unwrap_or(0);
+        let numbers = first..first + self.columns.iter().filter(|column| column.is_number()).count();
+        let line = |index| {
+            Vec::from_iter(
+                self.columns
+                    .iter()
+                    .map(|column| column.heading().rsplit('\n').nth(index).unwrap_or("").to_owned()),
+            )
+        };
+        let mut lines =
+            [line(1), line(0)].into_iter().filter(|cells| cells.iter().any(|cell| !cell.is_empty()));
+        let top = lines.next().unwrap_or_default();
+        output::table(top, numbers, Vec::from_iter(lines).iter().chain(&self.rows)).trim_end().to_owned()
     }
 
     pub(crate) fn markdown(&self) -> String {

@@ -7,10 +7,10 @@ pub mod conformance;
 pub mod corpus;
 #[cfg(feature = "compiler")]
 pub mod differential;
+mod driver_image;
 pub mod filetest;
 mod generate;
 pub mod nfp_ref;
-mod offsets;
 mod shrink;
 pub mod skip;
 

@@ -1,5 +1,7 @@
 //! `cargo xtask accuracy`: the verdicts and sizes of `xdpfit check` against those of the real driver.
 
+use std::fs;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -17,6 +19,8 @@ use crate::setup;
 
 /// That of nfp-ref's stand-in firmware.
 const CODE_STORE: usize = 14_000;
+/// Where the generated programs and their results are kept.
+const FOLDER: &str = "target/accuracy";
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -50,11 +54,12 @@ pub(crate) fn measure(args: Args) -> Result<()> {
         for (name, files) in if args.only_generated { Vec::new() } else { usual_sets(scratch.path())? } {
             scores.push((name, score_files(&files)?));
         }
-        let seeds = args.seed..args.seed + args.generated;
-        scores.push(("Generated", score_generated(seeds.clone(), Features::DRIVER)));
+        let seeds = |count| args.seed..args.seed + count;
+        scores.push(("Generated", score_generated(seeds(args.generated), Features::DRIVER)?));
+        // Fewer of these, since some crash the kernel, and each of those costs a boot.
         scores.push((
             "Generated, with blockers",
-            score_generated(seeds, Features { statements: 4, ..Features::ALL }),
+            score_generated(seeds(args.generated / 4), Features { statements: 4, ..Features::ALL })?,
         ));
     } else {
         scores.push(("files", score_files(&args.files)?));
@@ -75,7 +80,7 @@ fn usual_sets(scratch: &Path) -> Result<Vec<(&'static str, Vec<PathBuf>)>> {
         BuiltIn::offloadable().iter().flat_map(|program| Build::BOTH.map(|build| (program, build)))
     {
         let path = scratch.join(format!("{}.{build}.o", program.name()));
-        std::fs::write(&path, program.object(build))?;
+        fs::write(&path, program.object(build))?;
         built_in.push(path);
     }
     setup::install(&["libxdp1"])?;
@@ -112,22 +117,54 @@ fn score_files(files: &[PathBuf]) -> Result<Score> {
     Ok(score)
 }
 
-fn score_generated(seeds: Range<u64>, features: Features) -> Score {
-    let programs = Vec::from_iter(seeds.clone().map(|seed| generate(seed, features).program));
-    let [today, zext_all] = [false, true].map(|zext_all| nfp_ref::offload_programs(&programs, zext_all));
+fn score_generated(seeds: Range<u64>, features: Features) -> Result<Score> {
+    let cases = Vec::from_iter(seeds.clone().map(|seed| generate(seed, features)));
+    let programs = Vec::from_iter(cases.iter().map(|case| &case.program));
+    let [today, zext_all] = offload_once(&programs)?;
     let mut score = Score::default();
-    for (index, seed) in seeds.enumerate() {
-        score.add(&format!("seed {seed}"), &programs[index], &today[index], &zext_all[index]);
+    let (mut wrong, mut reported, mut suspected) = (0, 0, 0);
+    for (index, (seed, case)) in seeds.zip(&cases).enumerate() {
+        let path = root().join(format!("{FOLDER}/{seed}.{}.bpf", features.statements));
+        fs::write(&path, case.to_string())?;
+        let label = path.display().to_string();
+        let works = score.add(&label, &case.program, &today[index], &zext_all[index]);
+        match (today[index].accepted.then(|| today[index].check_image(case)), works) {
+            (Some(Err(difference)), true) => {
+                eprintln!("{label}: wrong code that is not reported: {difference}");
+                wrong += 1;
+            }
+            (Some(Err(_)), false) => (wrong, reported) = (wrong + 1, reported + 1),
+            (Some(Ok(())), false) => suspected += 1,
+            _ => {}
+        }
     }
-    score
+    println!(
+        "{wrong} images go wrong on their packets, and {reported} of them are reported; so are {suspected} others.\n"
+    );
+    Ok(score)
+}
+
+/// The driver's results without and with `--zext-all`. They take minutes, and so are kept for the next run.
+fn offload_once(programs: &[&Program]) -> Result<[Vec<Offload>; 2]> {
+    let mut hasher = DefaultHasher::new();
+    programs.iter().for_each(|program| program.to_string().hash(&mut hasher));
+    let path = root().join(format!("{FOLDER}/{:016x}.json", hasher.finish()));
+    if !path.exists() {
+        let results =
+            [false, true].map(|zext_all| nfp_ref::offload_programs(programs.iter().copied(), zext_all));
+        fs::create_dir_all(root().join(FOLDER))?;
+        fs::write(&path, serde_json::to_vec(&results)?)?;
+    }
+    Ok(serde_json::from_slice(&read(&path))?)
 }
 
 impl Score {
-    /// Counts one program, and prints where the model is wrong about it.
-    fn add(&mut self, label: &str, program: &Program, today: &Offload, zext_all: &Offload) {
+    /// Counts one program, and prints where the model is wrong about it. Returns whether `check` passes it.
+    fn add(&mut self, label: &str, program: &Program, today: &Offload, zext_all: &Offload) -> bool {
         let mut profile = Profile::default();
         profile.code_store = CODE_STORE;
         let assessment = assess(program, &profile);
+        let works = assessment.works();
         self.programs += 1;
         if assessment.offloadable() != today.accepted {
             let verdict = if today.accepted { "accepted" } else { &today.reason };
@@ -135,10 +172,10 @@ impl Score {
                 "{label}: {verdict}, but the model has {:?} {:?}",
                 assessment.refusal, assessment.findings
             );
-            return;
+            return works;
         }
         self.same_verdict += 1;
-        let Some(size) = assessment.size.filter(|_| today.accepted) else { return };
+        let Some(size) = assessment.size.filter(|_| today.accepted) else { return works };
         self.accepted += 1;
 
         let error = |model: u32, real: &Offload| {
@@ -148,7 +185,7 @@ impl Score {
         self.worst = self.worst.max(error);
         if error == 0.0 {
             self.exact += 1;
-            return;
+            return works;
         }
         eprintln!(
             "{label}: {} and {} words, but the model has {} and {}",
@@ -160,5 +197,6 @@ impl Score {
         {
             eprintln!("  {slot}: {insn} takes {}, not {}", real[slot.index()], size.by_slot[slot.index()]);
         }
+        works
     }
 }

@@ -20,6 +20,9 @@ const SKB_DATA_END: i16 = 80;
 /// `BPF_F_CURRENT_CPU`.
 const CURRENT_CPU: u64 = 0xffff_ffff;
 
+const FOREIGN_MEMORY: &str =
+    "the driver cannot tell what kind of memory a global function's argument points to";
+
 /// Applies the rules to each visit in turn.
 pub(crate) struct Inspector<'a> {
     program: &'a Program,
@@ -128,10 +131,9 @@ impl<'a> Inspector<'a> {
                     "the offset into the stack is not a constant",
                 );
             }
-            (Region::Stack { .. } | Region::Packet, _) => {}
-            (region, _) => {
-                self.findings.at(slot, Rule::ForeignMemory, format_args!("the card cannot reach {region}"))
-            }
+            (Region::Memory(_), _) => self.findings.at(slot, Rule::ForeignMemory, FOREIGN_MEMORY),
+            // Any other memory comes from a helper, a map or a context field that is reported itself.
+            _ => {}
         }
     }
 
@@ -228,11 +230,9 @@ impl<'a> Inspector<'a> {
         }
         let data = region(visit.reg(Reg::R4));
         match data {
-            None | Some(Region::Packet | Region::MapValue(_)) => {}
             Some(Region::Stack { .. }) => drop(self.stack_argument(visit, Reg::R4, "event's data")),
-            Some(region) => {
-                self.findings.at(slot, Rule::ForeignMemory, format_args!("the card cannot reach {region}"))
-            }
+            Some(Region::Memory(_)) => self.findings.at(slot, Rule::ForeignMemory, FOREIGN_MEMORY),
+            _ => {}
         }
         let kind = data.as_ref().map(discriminant);
         if self.event_data.insert(slot, kind).is_some_and(|earlier| earlier != kind) {
