@@ -12,6 +12,10 @@ use xdpfit_nfp::{AluOp, Amount, Gpr, MulWidth, Shift, ShiftOp, abi};
 use crate::analysis::{Blocks, Flow};
 use crate::ir::{Block, ByteOrder, Helper, Site, Value};
 
+/// How many words of local memory an index reaches, and how many from a restricted operand field.
+pub(crate) const WINDOW: u16 = 16;
+pub(crate) const RESTRICTED_WINDOW: u16 = 8;
+
 /// Where a value can be.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
 pub(crate) enum Place {
@@ -124,6 +128,12 @@ pub(crate) fn as_rotation(shift: Shift) -> (u32, u32) {
 }
 
 impl Kind {
+    /// Whether its operands go in the narrower kind of field.
+    pub(crate) fn is_restricted(self) -> bool {
+        use Kind::*;
+        !matches!(self, Move | Alu(_) | Logic(_, Shift::NONE) | Wide { .. } | Multiply(_) | IndexedLoad)
+    }
+
     /// Whether it may run at any time after its inputs are ready.
     pub(crate) fn is_pure(self) -> bool {
         use Kind::*;
@@ -160,8 +170,9 @@ impl Inst {
             Kind::AtomicAdd => at.checked_sub(2).map(Place::Write),
             Kind::Call(helper) => Some(match (helper, at, self.inputs.len() - index) {
                 (_, 0, _) => Place::Single(abi::PACKET_LENGTH),
-                (Helper::Event, 1, _) => Place::Both(abi::EVENT_DATA_KIND.number),
-                (Helper::Event, ..) => Place::Both(abi::helper_gprs(2)[0] + at - 2),
+                (Helper::Event { .. }, 1, _) => Place::Both(abi::EVENT_DATA_KIND.number),
+                (Helper::Event { .. }, 2..10, _) => Place::Both(abi::helper_gprs(2)[0] + at - 2),
+                (Helper::Event { .. }, ..) => Place::Local(u16::from(at) - 10),
                 (_, 1, _) => Place::Both(abi::TABLE_ID.number),
                 (Helper::Update { .. }, _, left @ (1 | 2)) => Place::Both(abi::helper_gprs(4)[2 - left]),
                 // Index 0 stays at the stack base, so that is where every key goes.
@@ -221,6 +232,16 @@ pub(crate) enum Test {
         index: u8,
         set: bool,
     },
+}
+
+impl Test {
+    pub(crate) fn is_restricted(self) -> bool {
+        match self {
+            Self::Zero(kind) => kind.is_restricted(),
+            Self::Less { .. } => false,
+            Self::Byte { .. } | Self::Bit { .. } => true,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]

@@ -27,7 +27,7 @@ pub enum Pass {
     Writes,
     /// Selects instructions by the bits that are needed, and tests bytes and bits where they lie.
     Select,
-    /// Moves instructions toward their uses.
+    /// Moves instructions toward their uses, and adds up long sums as their terms arrive.
     Sink,
     /// Leaves values in transfer registers and key words, and drops repeated copies.
     InPlace,

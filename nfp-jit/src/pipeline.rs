@@ -9,7 +9,7 @@ use crate::ir::Graph;
 use crate::lift::{self, Lifted};
 use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
-use crate::opt::{checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
+use crate::opt::{chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
 use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, select, sink};
 
 /// How often the passes that uncover work for each other may repeat.
@@ -102,6 +102,9 @@ fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
     passes.simplify_values()?;
     if options.runs(Pass::Writes) && passes.run("splitting writes", writes::split)? {
         passes.simplify_values()?;
+    }
+    if options.runs(Pass::Sink) {
+        passes.run("chaining", chains::run)?;
     }
     Ok(())
 }

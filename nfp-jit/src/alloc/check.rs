@@ -154,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_lost_value_is_found() {
-        let call = Kind::Call(Helper::Event);
+        let call = Kind::Call(Helper::Event { data_bytes: 0 });
         assert_eq!(check(Kind::Random, Place::Both(4), Place::Both(5)), Ok(()));
         assert_eq!(check(call, Place::Both(12), Place::Both(0)), Ok(()));
         assert!(check(Kind::Random, Place::Both(4), Place::Both(4)).is_err());

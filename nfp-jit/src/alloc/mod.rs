@@ -21,7 +21,7 @@ use xdpfit_nfp::abi;
 
 use crate::analysis::Flow;
 use crate::ir::Value;
-use crate::mir::{End, Kind, Place, Program};
+use crate::mir::{End, Input, Kind, Place, Program, RESTRICTED_WINDOW, WINDOW};
 pub(crate) use live::{Life, Liveness, Moment};
 
 /// The register numbers that hold values. The others belong to [`crate::emit`] or to the firmware.
@@ -83,6 +83,9 @@ struct Web {
     /// Its uses and definitions, with those in loops counting more.
     weight: u32,
     uses: u32,
+    /// The copies that it would need in a read transfer register, and in the upper half of index 0's window.
+    transfer_clashes: usize,
+    restricted_fields: usize,
     is_merged: bool,
 }
 
@@ -124,7 +127,13 @@ impl Allocator {
                 self.webs[value].life = liveness.life(value).clone();
                 self.webs[value].weight += weight;
             }
+            if let End::Branch { test, inputs, .. } = &data.end {
+                self.count_copies(inputs, &[], test.is_restricted());
+            }
             for (index, inst) in data.body.iter().enumerate() {
+                if inst.kind.is_pure() {
+                    self.count_copies(&inst.inputs, &inst.results, inst.kind.is_restricted());
+                }
                 let moment = liveness.moment(block, index);
                 for (at, input) in inst.inputs.iter().enumerate() {
                     inst.input_place(at)
@@ -149,6 +158,23 @@ impl Allocator {
             }
         }
         copies
+    }
+
+    fn count_copies(&mut self, inputs: &[Input], results: &[Value], is_restricted: bool) {
+        for value in inputs.iter().filter_map(|input| input.value()).chain(results.iter().copied()) {
+            self.webs[value].restricted_fields += usize::from(is_restricted);
+        }
+        let (lefts, rights) = inputs.split_at(inputs.len() / 2);
+        for (left, right) in
+            lefts.iter().zip(rights).filter_map(|(left, right)| left.value().zip(right.value()))
+        {
+            // One that has clashed twice already will be copied, and then clashes no more.
+            let may_stay =
+                |web: &Web| matches!(web.wishes.first(), Some(Place::Read(_))) && web.transfer_clashes < 2;
+            if may_stay(&self.webs[left]) && may_stay(&self.webs[right]) {
+                self.webs[right].transfer_clashes += 1;
+            }
+        }
     }
 
     fn claim(&mut self, place: Place, moment: u32, value: Option<Value>) {
@@ -177,6 +203,7 @@ impl Allocator {
             web.life.add_all(&joined.life);
             web.wishes.extend(joined.wishes);
             web.partners.extend(joined.partners);
+            web.restricted_fields += joined.restricted_fields;
             (web.weight, web.uses, web.is_merged) =
                 (web.weight + joined.weight, web.uses + joined.uses, true);
         }
@@ -202,8 +229,10 @@ impl Allocator {
                 Place::Both(number) => GPRS.contains(number),
                 Place::Single(_) => true,
                 _ if !in_place => false,
-                Place::Local(_) => true,
-                Place::Read(_) | Place::Vector(_) => !web.is_merged,
+                Place::Local(word) => {
+                    *word < RESTRICTED_WINDOW || (*word < WINDOW && web.restricted_fields < web.wishes.len())
+                }
+                Place::Read(_) | Place::Vector(_) => !web.is_merged && web.transfer_clashes < 2,
                 Place::Write(_) => !web.is_merged && web.uses == 1 && !is_readable[value],
             };
             if web.uses == 0 && !web.wishes.is_empty() {

@@ -252,7 +252,7 @@ impl Expander<'_> {
     /// `asr` fills with the top bit of the result before it, not of its own operand.
     fn shift_signed(&mut self, dest: Dest, source: Source, amount: Source) -> Emitted {
         let (source, amount) = match amount {
-            Source::Const(amount) => {
+            Source::Const(amount @ 1..32) => {
                 let is_ready = self.has_just_computed(source);
                 let source = self.out.operand(source, Field::Restricted)?;
                 if !is_ready {
@@ -353,7 +353,8 @@ impl Expander<'_> {
             self.profile.helpers.address(helper.routine()).expect("lifting checked the firmware's helpers");
         let word = self.out.push_op(Op::Call { helper: address, has_slot: false });
         word.reads = (0..inst.inputs.len()).filter_map(|at| inst.input_place(at)).map(Storage::of).collect();
-        word.reads |= Storage::VECTOR | if helper == Helper::Event { Storage::LOCALS } else { Storage::NONE };
+        word.reads |= Storage::VECTOR
+            | if helper == (Helper::Event { data_bytes: 0 }) { Storage::LOCALS } else { Storage::NONE };
         word.writes = inst.clobbers().into_iter().chain(SCRATCH.map(Place::Both)).map(Storage::of).collect();
         self.out.forget_indexes();
         Ok(())
@@ -416,11 +417,9 @@ impl Expander<'_> {
 /// The narrowest field among those that the kind's operands and results go in.
 fn field_of(kind: Kind) -> Field {
     match kind {
-        Kind::Move | Kind::Alu(_) | Kind::Logic(_, Shift::NONE) | Kind::Wide { .. } | Kind::IndexedLoad => {
-            Field::Unrestricted
-        }
         Kind::Multiply(_) | Kind::Random | Kind::ReturnAddress(_) => Field::Gpr,
-        _ => Field::Restricted,
+        _ if kind.is_restricted() => Field::Restricted,
+        _ => Field::Unrestricted,
     }
 }
 

@@ -5,9 +5,9 @@ use xdpfit_nfp::{
     abi,
 };
 
-use super::word::{Op, WINDOW, Word};
+use super::word::{Op, Word};
 use crate::ir::Site;
-use crate::mir::Place;
+use crate::mir::{Place, RESTRICTED_WINDOW, WINDOW};
 use crate::select::memory::MAX_OFFSET;
 
 /// Two registers in each bank: enough for all four operands of a 64-bit addition.
@@ -43,7 +43,7 @@ impl Field {
             (_, Self::Gpr) | (Source::Place(Place::Read(_)), Self::Address) => false,
             (Source::Const(number), _) => number <= if self == Self::Address { MAX_OFFSET } else { 0xff },
             (Source::Place(Place::Local(word)), _) => {
-                word < if self == Self::Unrestricted { WINDOW } else { WINDOW / 2 }
+                word < if self == Self::Unrestricted { WINDOW } else { RESTRICTED_WINDOW }
             }
             (Source::Place(_), _) => true,
         }

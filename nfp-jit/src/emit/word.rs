@@ -6,10 +6,7 @@ use cranelift_entity::entity_impl;
 use xdpfit_nfp::{Address, AluOp, Bank, Dest, Form, Gpr, Insn, LmIndex, Reg, ShiftOp, abi};
 
 use crate::ir::Site;
-use crate::mir::Place;
-
-/// How many words of local memory an index reaches.
-pub(super) const WINDOW: u16 = 16;
+use crate::mir::{Place, WINDOW};
 
 /// A record of where the BPF registers are.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -7,9 +7,9 @@ use super::{Shape, Site, Variable};
 pub(crate) enum Space {
     /// Addressed by one value: the distance from the packet's first byte.
     Packet,
-    /// Addressed by the two words of the firmware's value pointer. Offsets go into the first. A `fixed`
-    /// address is the same place in the same map on every path.
-    MapValue { fixed: bool },
+    /// Addressed by the two words of the firmware's value pointer. Offsets go into the first. The
+    /// pointer's `position` within the value is given if it is the same, in the same map, on every path.
+    MapValue { position: Option<i32> },
 }
 
 /// How the bytes of memory lie in the words of a transfer.
@@ -38,8 +38,9 @@ pub(crate) enum Helper {
     Update { key_bytes: u8, value_bytes: u8 },
     /// The table id and the key.
     Delete { key_bytes: u8 },
-    /// The kind of data, then both halves of the map's id, the flags, the data pointer and the size.
-    Event,
+    /// The kind of data, then both halves of the map's id, the flags, the data pointer and the size; then
+    /// the words of the data, if it is to lie at the stack base.
+    Event { data_bytes: u8 },
 }
 
 impl Helper {
@@ -48,7 +49,7 @@ impl Helper {
             Self::Lookup { key_bytes } | Self::Update { key_bytes, .. } | Self::Delete { key_bytes } => {
                 Some(key_bytes)
             }
-            Self::Event => None,
+            Self::Event { .. } => None,
         }
     }
 
@@ -58,7 +59,7 @@ impl Helper {
             Self::Lookup { .. } => Routine::Lookup,
             Self::Update { .. } => Routine::Update,
             Self::Delete { .. } => Routine::Delete,
-            Self::Event => Routine::EventOutput,
+            Self::Event { .. } => Routine::EventOutput,
         }
     }
 }

@@ -5,12 +5,16 @@ use xdpfit_bpf::{Helper as BpfHelper, Insn, MapKind, Program, Reg};
 use xdpfit_nfp::abi::{self, PointerKind};
 use xdpfit_verifier_sim::Facts;
 
+use super::maps::MAX_ARGUMENT_BYTES;
 use super::memory::Pointee;
+use super::stack::StackAddress;
 use super::{LENGTH_VARIABLE, Lifter, VECTOR_DATA, VECTOR_LENGTH};
 use crate::Error;
 use crate::ir::{Block, Helper, Op, Pair, Value, Variable};
 
 const EINVAL: i64 = 22;
+/// The bytes that index 0 reaches.
+const SHORT_RECORD: u32 = 64;
 
 /// Whether every call of `bpf_xdp_adjust_head` surely finds the packet where it arrived.
 pub(super) fn adjusts_head_at_most_once(program: &Program, facts: &Facts) -> bool {
@@ -33,7 +37,8 @@ pub(super) fn adjusts_head_at_most_once(program: &Program, facts: &Facts) -> boo
 impl Lifter<'_> {
     pub(super) fn helper(&mut self, helper: BpfHelper) -> Result<(), Error> {
         let capabilities = self.request.profile.capabilities;
-        let name = helper.name().map_or_else(|| format!("helper {}", helper.0), |name| format!("`{name}`"));
+        let name =
+            helper.name().map_or_else(|| format!("helper {}", helper.0), |name| format!("`bpf_{name}`"));
         match helper {
             BpfHelper::MAP_LOOKUP_ELEM => self.map_helper(|key_bytes, _| Helper::Lookup { key_bytes }),
             BpfHelper::MAP_UPDATE_ELEM => {
@@ -84,36 +89,43 @@ impl Lifter<'_> {
         {
             return Err(self.unsupported("an event for a map that is no perf event array"));
         }
-        let (kind, data) = self.event_data()?;
+        let size = self.facts().size(Reg::R5).map_or(0, |size| *size.end());
+        let (kind, data, data_bytes) = self.event_data(size)?;
         let zero = self.out.constant(0);
         let mut args =
             vec![self.packet_length(), self.out.constant(kind as u32), self.read(Reg::R2)[0], zero];
         // The verifier bounds the size, whether or not its zero-extension was marked.
         args.extend([self.read(Reg::R3), data, [self.read(Reg::R5)[0], zero]].as_flattened());
-        self.call_firmware(Helper::Event, &args).map(drop)
+        self.load_words(Reg::R4, data_bytes, &mut args)?;
+        self.stack.key_words = self.stack.key_words.max(data_bytes.div_ceil(4).into());
+        self.call_firmware(Helper::Event { data_bytes }, &args).map(drop)
     }
 
-    /// The kind of an event's data, and its real address.
-    fn event_data(&mut self) -> Result<(PointerKind, Pair), Error> {
-        let (size, zero) = (self.facts().size(Reg::R5).map_or(0, |size| *size.end()), self.out.constant(0));
+    /// The kind of an event's data, its real address, and how many bytes must be copied there.
+    fn event_data(&mut self, size: u32) -> Result<(PointerKind, Pair, u8), Error> {
+        let zero = self.out.constant(0);
         if size == 0 {
-            return Ok((PointerKind::Null, [zero; 2]));
+            return Ok((PointerKind::Null, [zero; 2], 0));
         }
         let pointer = self.read(Reg::R4);
-        match (self.stack_address(Reg::R4, 0, 4)?, self.pointee(Reg::R4)?) {
-            (Some(address), _) if address.is_aligned => {
-                Ok((PointerKind::Stack, [self.local_address(address, size), zero]))
-            }
+        let on_stack = self.stack_address(Reg::R4, 0, 4)?;
+        // A short record is passed like a key, so that its stack slots can be registers.
+        let is_short = |address: &StackAddress| address.first == address.last && size <= SHORT_RECORD;
+        match (on_stack.filter(|address| address.is_aligned && !is_short(address)), self.pointee(Reg::R4)?) {
+            (Some(address), _) => Ok((PointerKind::Stack, [self.local_address(address, size), zero], 0)),
             (_, Pointee::Packet) => {
                 let start = self.out.add(Op::Vector(VECTOR_DATA), &[]);
-                Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, pointer[0]]), zero]))
+                Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, pointer[0]]), zero], 0))
             }
             (_, Pointee::MapValue { .. }) => {
-                self.check_not_counter(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer))
+                self.check_not_counter(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer, 0))
             }
-            _ => Err(self.unsupported(
-                "event data that is not in the packet, in a map value, or at a multiple of 4 in the stack",
-            )),
+            _ if size <= MAX_ARGUMENT_BYTES => {
+                Ok((PointerKind::Stack, [self.out.add(Op::FrameAddress, &[]), zero], size as u8))
+            }
+            _ => Err(self.unsupported(format!(
+                "an event of more than {MAX_ARGUMENT_BYTES} bytes that are constant or unaligned"
+            ))),
         }
     }
 
@@ -163,9 +175,9 @@ impl Lifter<'_> {
         growth
     }
 
-    /// The card cannot make a packet longer at its end.
+    /// The card can only cut a packet short. As with the driver, a change of 0 is refused too.
     fn adjust_tail(&mut self, delta: Value, refused: Block) -> Value {
-        let shrinks = self.out.test(Op::Less, delta, 1);
+        let shrinks = self.out.test(Op::Less, delta, 0);
         self.out.leave_if(shrinks, false, refused, &[]);
         self.refuse_if_too_short(delta, refused);
         delta

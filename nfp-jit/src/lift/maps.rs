@@ -15,6 +15,9 @@ use crate::analysis::Scope;
 use crate::ir::{Graph, Helper, Op, Value};
 use crate::opt::sweep::{self, Keep};
 
+/// The longest key, value or event record that is passed as words, whatever a profile allows.
+pub(super) const MAX_ARGUMENT_BYTES: u32 = 248;
+
 pub(super) fn is_sometimes_value(kinds: Kinds) -> bool {
     kinds.may_be(Kinds::MAP_VALUE) && kinds != Kinds::MAP_VALUE
 }
@@ -176,13 +179,10 @@ impl Lifter<'_> {
         Ok(())
     }
 
-    fn load_words(&mut self, base: Reg, bytes: u8, words: &mut Vec<Value>) -> Result<(), Error> {
+    pub(super) fn load_words(&mut self, base: Reg, bytes: u8, words: &mut Vec<Value>) -> Result<(), Error> {
         for offset in (0..bytes).step_by(4) {
             words.push(self.load_bytes(base, offset.into(), (bytes - offset).min(4).into())?);
         }
         Ok(())
     }
 }
-
-/// The longest key or value that this compiler passes, whatever a profile allows.
-const MAX_ARGUMENT_BYTES: u32 = 248;

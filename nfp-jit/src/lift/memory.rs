@@ -28,7 +28,7 @@ pub(super) enum Pointee {
     Context(i64),
     Packet,
     Stack { first: i64, last: i64, alignment: u32 },
-    MapValue { fixed: bool },
+    MapValue { position: Option<i32> },
     Constants { map: MapId, first: i64, last: i64, stride: i64 },
 }
 
@@ -52,7 +52,7 @@ impl Lifter<'_> {
                 })
             }
             Region::MapValue(map) if !maps[map.index()].is_global_data() => {
-                Ok(Pointee::MapValue { fixed: target.exact().is_some() })
+                Ok(Pointee::MapValue { position: target.exact().map(|position| position as i32) })
             }
             Region::MapValue(map) if maps[map.index()].constant_data().is_some() => {
                 let (stride, phase) = (stride(target), target.bits.ones() as i64);
@@ -72,7 +72,7 @@ impl Lifter<'_> {
             all.next().unwrap_or_else(|| Err(self.unsupported("an access through an unknown pointer")))?;
         all.try_fold(first, |known, next| match (known, next?) {
             (Pointee::Packet, Pointee::Packet) => Ok(known),
-            (Pointee::MapValue { .. }, Pointee::MapValue { .. }) => Ok(Pointee::MapValue { fixed: false }),
+            (Pointee::MapValue { .. }, Pointee::MapValue { .. }) => Ok(Pointee::MapValue { position: None }),
             (
                 Pointee::Stack { first, last, alignment },
                 Pointee::Stack { first: a, last: b, alignment: other },
@@ -107,9 +107,9 @@ impl Lifter<'_> {
         let load = |space| Op::Load { space, offset, bytes: bytes as u8 };
         match self.pointee(base)? {
             Pointee::Packet => Ok(self.out.add(load(Space::Packet), &pointer[..1])),
-            Pointee::MapValue { fixed } => {
+            Pointee::MapValue { position } => {
                 self.check_not_counter(base, offset, bytes)?;
-                Ok(self.out.add(load(Space::MapValue { fixed }), &pointer))
+                Ok(self.out.add(load(Space::MapValue { position }), &pointer))
             }
             Pointee::Constants { first, last, stride, .. }
                 if (last - first) / stride >= MAX_TABLE_ENTRIES =>

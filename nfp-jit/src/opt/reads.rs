@@ -127,7 +127,7 @@ fn find_windows(graph: &Graph, flow: &Flow, scope: &Scope, merge: bool) -> Vec<W
                         window.loads.push(value);
                         continue;
                     }
-                    if merge && space != (Space::MapValue { fixed: false }) {
+                    if merge {
                         if open.len() == MAX_OPEN {
                             open.remove(0);
                         }
@@ -150,6 +150,8 @@ fn find_windows(graph: &Graph, flow: &Flow, scope: &Scope, merge: bool) -> Vec<W
                 _ => {}
             }
         }
+        // Past a branch, a load at a variable place in a value may rest on a check that the read precedes.
+        open.retain(|&mut (index, _)| windows[index].space != Space::MapValue { position: None });
         left_open[block] = open;
     }
     windows
@@ -202,8 +204,7 @@ impl Window {
         let bytes = loaded_bytes(node);
         let floor = match space {
             Space::Packet => scope.bounds(graph, node.args[0]).signed().0.saturating_neg(),
-            Space::MapValue { fixed: true } if matches!(graph.nodes[node.args[0]].op, Op::Result(_)) => 0,
-            Space::MapValue { .. } => bytes.start,
+            Space::MapValue { position } => position.map_or(bytes.start, i32::saturating_neg),
         };
         let floor = floor.clamp(bytes.start - REACH, bytes.start);
         Self {
@@ -242,18 +243,19 @@ impl Window {
         // The words do not exist yet, so they borrow the next free numbers.
         let word = |index: usize| Value::new(graph.nodes.len() + index);
         let zeros = |source: Value| if source < word(0) { scope.bounds(graph, source).zeros } else { 0 };
-        let cost = |&layout: &Layout| {
+        let cost = |fields: &Fields, care: u32, into_transfer: bool| {
+            compose::cost_from_transfers(fields, care, &zeros, into_transfer, &|source| source >= word(0))
+        };
+        let layout_cost = |&layout: &Layout| {
             let laid_out =
                 |source| self.loads.contains(&source).then(|| layout.fields(&graph.nodes[source], word));
             let user_cost = |(fields, usage): &(Fields, Use)| {
                 let fields = fields.substitute(laid_out);
                 match *usage {
-                    Use::Number => compose::cost(&fields, u32::MAX, &zeros),
+                    Use::Number => cost(&fields, u32::MAX, false),
                     Use::ComparedWith(number) => equality::cost(&fields, number, &zeros),
                     Use::Written => {
-                        let cost = |fields: Fields| {
-                            compose::cost_into_transfer(&fields, fields.covered() | fields.flip(), &zeros)
-                        };
+                        let cost = |fields: Fields| cost(&fields, fields.covered() | fields.flip(), true);
                         cost(fields.clone().swap_bytes()).min(cost(fields))
                     }
                 }
@@ -267,7 +269,7 @@ impl Window {
         let layouts =
             starts.flat_map(|start| [ByteOrder::Little, ByteOrder::Big].map(|order| Layout { start, order }));
         let plain = Layout { start: self.start, order: ByteOrder::Little };
-        if users.is_empty() { plain } else { layouts.min_by_key(cost).unwrap_or(plain) }
+        if users.is_empty() { plain } else { layouts.min_by_key(layout_cost).unwrap_or(plain) }
     }
 }
 

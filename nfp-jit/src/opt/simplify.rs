@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::rules::{Bindings, Expression, Matcher};
 use crate::analysis::{Flow, Scope};
-use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Value};
+use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Space, Value};
 use crate::select::compose;
 
 /// How many rewrites one instruction may cause. The rules end well before; this makes it certain.
@@ -102,18 +102,22 @@ impl Simplifier<'_> {
 
     /// Moves the constant part of a memory address into the instruction.
     fn with_folded_offset(&mut self, mut node: Node) -> Node {
-        if let Op::Load { offset, .. } | Op::Store { offset, .. } = &mut node.op {
-            let address = &self.graph.nodes[node.args[0]];
-            let split = match (&address.op, &address.args[..]) {
-                (&Op::Const(number), _) => Some((self.graph.constant(0), number)),
-                (Op::Add, &[base, addend]) => self.graph.as_constant(addend).map(|number| (base, number)),
-                _ => None,
-            };
-            if let Some((base, number)) = split
-                && let Ok(sum) = i16::try_from(offset.wrapping_add(number as i32))
-            {
-                (node.args[0], *offset) = (base, sum.into());
-            }
+        let (offset, position) = match &mut node.op {
+            Op::Load { offset, space: Space::MapValue { position }, .. } => (offset, position.as_mut()),
+            Op::Load { offset, .. } | Op::Store { offset, .. } => (offset, None),
+            _ => return node,
+        };
+        let address = &self.graph.nodes[node.args[0]];
+        let split = match (&address.op, &address.args[..]) {
+            (&Op::Const(number), _) => Some((self.graph.constant(0), number)),
+            (Op::Add, &[base, addend]) => self.graph.as_constant(addend).map(|number| (base, number)),
+            _ => None,
+        };
+        if let Some((base, number)) = split
+            && let Ok(sum) = i16::try_from(offset.wrapping_add(number as i32))
+        {
+            position.into_iter().for_each(|position| *position -= number as i32);
+            (node.args[0], *offset) = (base, sum.into());
         }
         node
     }

@@ -129,6 +129,10 @@ impl Selector<'_> {
                 self.known.results[source].zeros
             }
         };
+        // A value that has every bit of its greatest possible value is that value.
+        let is_greatest =
+            mask == u32::MAX && number == self.known.tested[block][operand].max && number.is_power_of_two();
+        let mask = if is_greatest { number } else { mask };
         let direct = equality::plan(&Fields::of(value).and(mask), number, &zeros);
         let Some(fields) = Fields::from_node(&self.graph.nodes[value]) else { return direct };
         let through = equality::plan(&fields.clone().and(mask), number, &zeros);

@@ -57,11 +57,14 @@ pub(super) fn of_input(kind: Kind, inputs: &[Input], index: usize, care: u32) ->
     }
 }
 
-/// A key or value may end within its last word.
+/// A key, a value or an event's data may end within its last word.
 fn of_argument(helper: Helper, index: usize) -> u32 {
-    let value_bytes = if let Helper::Update { value_bytes, .. } = helper { value_bytes } else { 0 };
-    let mut end = 2;
-    for bytes in [helper.key_bytes().unwrap_or(0), value_bytes].map(usize::from) {
+    let (mut end, buffers) = match helper {
+        Helper::Lookup { key_bytes } | Helper::Delete { key_bytes } => (2, [key_bytes, 0]),
+        Helper::Update { key_bytes, value_bytes } => (2, [key_bytes, value_bytes]),
+        Helper::Event { data_bytes } => (10, [data_bytes, 0]),
+    };
+    for bytes in buffers.map(usize::from) {
         end += bytes.div_ceil(4);
         if index + 1 == end && bytes % 4 != 0 {
             return !(ALL << (8 * (bytes % 4)));

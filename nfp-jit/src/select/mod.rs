@@ -16,6 +16,7 @@ mod plan;
 use std::ops::Range;
 
 use cranelift_entity::{EntityRef, SecondaryMap};
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::analysis::{Bounds, Flow, Scope};
@@ -23,30 +24,46 @@ use crate::ir::{Block, ENTRY, Graph, Op, Site, Value};
 use crate::mir::{self, Input, Inputs, Inst, Kind, Place, Test};
 use plan::{Plan, Source};
 
+const MAX_ATTEMPTS: u32 = 4;
+
 /// What each value of the IR became, if all of its bits are right.
 pub(crate) type Exact = SecondaryMap<Value, Option<Input>>;
 
 /// Without `optimize`, every instruction is built in full, whatever uses it.
-pub(crate) fn run(graph: &mut Graph, stack_words: Range<u16>, optimize: bool) -> (mir::Program, Exact) {
+pub(crate) fn run(graph: &Graph, stack_words: Range<u16>, optimize: bool) -> (mir::Program, Exact) {
     let flow = graph.flow();
-    let blocks =
-        graph.blocks.values().map(|data| mir::BlockData::new(mir::End::Exit(0), data.site)).collect();
-    let mut selector = Selector {
-        known: Known::new(graph, &flow),
-        graph,
-        flow: &flow,
-        optimize,
-        program: mir::Program { blocks, stack_words },
-        demand: SecondaryMap::new(),
-        aliases: SecondaryMap::new(),
-        fused: SecondaryMap::new(),
-        next_value: graph.nodes.len(),
-        sequence: Vec::new(),
-        site: Site::default(),
-        next_transfer: 0,
-    };
-    flow.order().iter().rev().for_each(|&block| selector.select_block(block));
-    selector.finish()
+    let known = Known::new(graph, &flow);
+    // The edges that close a cycle are selected before the uses of its parameters. So those start out as
+    // dead, and selection is repeated with the ones that turned out not to be.
+    let entries = flow.order().iter().filter(|&&block| flow.is_cycle_entry(block));
+    let mut dead: FxHashSet<Value> =
+        entries.flat_map(|&block| &graph.blocks[block].params).copied().filter(|_| optimize).collect();
+    for attempt in 1.. {
+        let blocks =
+            graph.blocks.values().map(|data| mir::BlockData::new(mir::End::Exit(0), data.site)).collect();
+        let mut selector = Selector {
+            graph,
+            flow: &flow,
+            known: &known,
+            optimize,
+            dead: &dead,
+            program: mir::Program { blocks, stack_words: stack_words.clone() },
+            demand: SecondaryMap::with_capacity(graph.nodes.len()),
+            aliases: SecondaryMap::new(),
+            fused: SecondaryMap::new(),
+            next_value: graph.nodes.len(),
+            sequence: Vec::new(),
+            site: Site::default(),
+            next_transfer: 0,
+        };
+        flow.order().iter().rev().for_each(|&block| selector.select_block(block));
+        if dead.iter().all(|&param| selector.demand[param] == 0) {
+            return selector.finish();
+        }
+        let demand = selector.demand;
+        dead.retain(|&param| demand[param] == 0 && attempt < MAX_ATTEMPTS);
+    }
+    unreachable!("the last attempt takes no parameter as dead")
 }
 
 /// What the forward analysis found, kept for the backward walk.
@@ -99,8 +116,10 @@ impl Known {
 struct Selector<'a> {
     graph: &'a Graph,
     flow: &'a Flow,
-    known: Known,
+    known: &'a Known,
     optimize: bool,
+    /// The parameters of cycles that are taken to be unused.
+    dead: &'a FxHashSet<Value>,
     program: mir::Program,
     demand: SecondaryMap<Value, u32>,
     /// Values that need no instruction, since an existing input has the bits that matter.
@@ -139,9 +158,12 @@ impl Selector<'_> {
         (selected.params, selected.body) = (params, reversed);
     }
 
-    /// The edges that close a cycle are selected before the uses of its parameters.
     fn param_demand(&self, block: Block, param: Value) -> u32 {
-        if self.flow.is_cycle_entry(block) || !self.optimize { u32::MAX } else { self.demand[param] }
+        match self.flow.is_cycle_entry(block) || !self.optimize {
+            true if self.dead.contains(&param) => 0,
+            true => u32::MAX,
+            false => self.demand[param],
+        }
     }
 
     /// Ends the sequence, and passes what its instructions need on to their inputs.
@@ -246,7 +268,7 @@ impl Selector<'_> {
     /// at the entry, from where [`crate::sink`] moves them toward their uses.
     fn share_constants(&mut self) {
         let mut loads: Vec<Inst> = Vec::new();
-        let mut shared = rustc_hash::FxHashMap::<u32, Value>::default();
+        let mut shared = FxHashMap::<u32, Value>::default();
         let first = self.next_value;
         let mut share = |input: &mut Input, limit: u32, site: Site| match *input {
             Input::Const(number) if number > limit => {
