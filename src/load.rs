@@ -77,19 +77,25 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 
     let interface = Interface::find(&args.iface)?;
     let mode = args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))?;
-    if mode == Some(Mode::Offload) {
-        diagnose::before_offload(&program, &profile, logs)?;
-    }
+    let problems = match mode {
+        Some(Mode::Offload) => diagnose::before_offload(&path, &program, &profile, logs)?,
+        _ => Vec::new(),
+    };
     let mut request = LoadRequest::new(&program, &source);
     request.object = Object::is_elf(&object).then_some(&object);
     (request.mode, request.force) = (mode, args.force);
     let loaded = xdpfit_loader::load(&interface, &request).inspect_err(|error| {
         if device::is_refusal(error) {
-            diagnose::after_refusal(&program, (mode == Some(Mode::Offload)).then_some(&profile), error);
+            diagnose::after_refusal(&path, &program, &problems, error);
         }
     })?;
 
-    warn_about(&loaded, &interface, &program);
+    diagnose::after_offload(&problems);
+    warn_about(&loaded, &interface);
+    // No built-in program transmits, and finding that out would take longer than the load.
+    if loaded.attachment.mode() == Mode::Native && BuiltIn::find(&source).is_none() {
+        diagnose::warn_of_lost_transmissions(&program, &interface);
+    }
     match args.format {
         Format::Json => {
             print_json(&serde_json::json!({ "programs": [Row::new(&interface, &loaded.attachment)] }))?
@@ -149,8 +155,8 @@ fn xdp_program(selection: &Selection, path: &Path, object: &[u8]) -> Result<Prog
     }
 }
 
-fn warn_about(loaded: &Loaded, interface: &Interface, program: &Program) {
-    let (name, mode) = (interface.name(), loaded.attachment.mode());
+fn warn_about(loaded: &Loaded, interface: &Interface) {
+    let name = interface.name();
     if loaded.fell_back {
         warning(format_args!(
             "the driver of {name} has no native XDP, so the program runs in generic mode, which is slower"
@@ -158,12 +164,6 @@ fn warn_about(loaded: &Loaded, interface: &Interface, program: &Program) {
     }
     if let Some(obstacle) = &loaded.without_aya {
         warning(format_args!("the program was loaded without its BTF, and no map was pinned: {obstacle}"));
-    }
-    if mode == Mode::Native && interface.loses_xdp_tx() && diagnose::may_transmit(program) {
-        warning(format_args!(
-            "the program may return XDP_TX, but the veth {name} loses such packets unless its peer has an XDP program or GRO\n\
-             help: run `ethtool -K PEER gro on`, load a program on the peer, or use `--mode generic`"
-        ));
     }
 }
 

@@ -3,12 +3,11 @@
 use std::io::Write;
 
 use anyhow::Result;
-use comfy_table::{Table, presets};
 use serde::Serialize;
 use xdpfit_loader::{Attachment, Error, Interface};
 
 use crate::common::options::Format;
-use crate::common::output::{print_json, stdout};
+use crate::common::output::{print_json, stdout, table};
 use crate::common::status::Status;
 use crate::common::terminal::safe;
 
@@ -69,20 +68,18 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     }
     match (args.format, args.iface) {
         (Format::Json, _) => print_json(&serde_json::json!({ "programs": rows }))?,
-        _ if !rows.is_empty() => writeln!(stdout(), "{}", table(&rows).trim_fmt())?,
+        _ if !rows.is_empty() => write!(stdout(), "{}", listing(&rows))?,
         (_, Some(name)) => writeln!(stdout(), "{} has no XDP program", safe(&name))?,
         (_, None) => writeln!(stdout(), "no interface has an XDP program")?,
     }
     Ok(Status::Success)
 }
 
-fn table(rows: &[Row]) -> Table {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(["interface", "mode", "id", "program", "since", "source"]);
-    for Row { interface, mode, id, name, source, since, .. } in rows {
+fn listing(rows: &[Row]) -> String {
+    let rows = rows.iter().map(|Row { interface, mode, id, name, source, since, .. }| {
         let (since, source) =
             (since.as_deref().unwrap_or("-"), source.as_deref().unwrap_or("not loaded by xdpfit"));
-        table.add_row([interface, *mode, &id.to_string(), name, since, source].map(safe));
-    }
-    table
+        [interface, *mode, &id.to_string(), name, since, source].map(str::to_owned)
+    });
+    table(["interface", "mode", "id", "program", "since", "source"], 2..3, rows)
 }

@@ -1,11 +1,11 @@
 //! Counters and their history as tables.
 
-use comfy_table::{CellAlignment, Table, presets};
 use humantime::format_rfc3339_seconds;
 use xdpfit_loader::filter::Counter;
 
 use super::history::Row;
 use super::snapshot::{Interval, Snapshot, UNITS, Unit};
+use crate::common::output::table;
 use crate::common::terminal::safe;
 
 pub(super) fn counters(snapshot: &Snapshot, interval: Option<&Interval>) -> String {
@@ -19,7 +19,7 @@ pub(super) fn counters(snapshot: &Snapshot, interval: Option<&Interval>) -> Stri
     });
     let since = snapshot.since.map(|since| format!(", counting since {}", format_rfc3339_seconds(since)));
     let (interface, time) = (safe(&snapshot.interface), format_rfc3339_seconds(snapshot.time));
-    format!("{interface} at {time}{}\n{}", since.unwrap_or_default(), table(header, rows, 1))
+    format!("{interface} at {time}{}\n{}", since.unwrap_or_default(), table(header, 1.., rows))
 }
 
 pub(super) fn history(rows: &[Row]) -> String {
@@ -30,7 +30,7 @@ pub(super) fn history(rows: &[Row]) -> String {
     header.extend(Counter::ALL.iter().map(|counter| counter.name()).chain(["pass/s", "drop/s"]));
     let rows = rows.iter().map(|Row { interface, to, interval, .. }| {
         let seconds = cell(interval.seconds.map(|seconds| format!("{seconds:.1}")), false);
-        let mut cells = vec![format_rfc3339_seconds(*to).to_string(), safe(interface).into_owned(), seconds];
+        let mut cells = vec![format_rfc3339_seconds(*to).to_string(), interface.clone(), seconds];
         cells.extend(
             Counter::ALL
                 .iter()
@@ -39,7 +39,7 @@ pub(super) fn history(rows: &[Row]) -> String {
         cells.extend([Counter::Pass, Counter::Drop].map(|counter| rate(interval, counter, Unit::Packets)));
         cells
     });
-    table(header, rows, 2)
+    table(header, 2.., rows)
 }
 
 fn rate(interval: &Interval, counter: Counter, unit: Unit) -> String {
@@ -48,14 +48,4 @@ fn rate(interval: &Interval, counter: Counter, unit: Unit) -> String {
 
 fn cell(figure: Option<impl ToString>, is_reset: bool) -> String {
     figure.map_or_else(|| if is_reset { "reset" } else { "unknown" }.to_owned(), |figure| figure.to_string())
-}
-
-/// A table whose first `labels` columns are words, and the rest numbers.
-fn table(header: Vec<&str>, rows: impl Iterator<Item = Vec<String>>, labels: usize) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    for column in table.column_iter_mut().skip(labels) {
-        column.set_cell_alignment(CellAlignment::Right);
-    }
-    table.trim_fmt() + "\n"
 }

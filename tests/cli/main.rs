@@ -2,5 +2,6 @@
 
 mod input;
 mod run;
+mod device;
 mod support;
 mod trace;

@@ -1,6 +1,7 @@
 //! Set-up, regeneration and benchmarks: `cargo xtask --help`.
 
 mod accuracy;
+mod bench_apply;
 mod corpus;
 mod differential;
 mod ebpf;
@@ -26,6 +27,8 @@ enum Task {
     Differential(differential::Args),
     /// Rebuild the built-in programs from xdp-prog/
     BuildEbpf,
+    /// Time `xdpfit apply` against `bpftool batch file` (as root)
+    BenchApply,
     /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
     Accuracy(accuracy::Args),
 }
@@ -38,6 +41,7 @@ fn main() -> Result<()> {
         Task::Accuracy(args) => accuracy::measure(args),
         Task::Corpus => corpus::regenerate(),
         Task::Differential(args) => differential::run(args),
+        Task::BenchApply => bench_apply::main(),
         Task::BuildEbpf => ebpf::build(root()),
     }
 }

@@ -8,6 +8,8 @@ mod counters;
 mod layout;
 mod queue;
 mod rule;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::io;

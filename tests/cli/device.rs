@@ -1,0 +1,8 @@
+//! The subcommands that act on an interface, on veth pairs in private namespaces and on nfp-ref's card.
+
+mod apply;
+mod bed;
+mod card;
+mod load;
+mod stats;
+mod watch;

@@ -1,0 +1,122 @@
+use xdpfit_loader::Lab;
+
+use super::bed::{Bed, FRIEND, OPEN_PORT, RULES, address_list};
+use crate::support::Scratch;
+
+const LIST_ONLY: &str = "[block]\naddress_files = ['blocklist.txt']";
+const CAPACITY: u32 = 262_144;
+
+fn pending(bed: &Bed) -> (u64, u64) {
+    let report = bed.xdpfit("apply rules.toml --dry-run --format json").json();
+    (report["added"].as_u64().unwrap(), report["removed"].as_u64().unwrap())
+}
+
+#[test]
+fn only_the_difference_is_sent_and_a_dry_run_prints_it() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    assert_eq!(pending(&bed), (0, 0));
+    let edited = RULES.replace("tcp/23", "tcp/22").replace("192.0.2.7", "192.0.2.8");
+    bed.folder.file("rules.toml", edited.replace(r#"signature = "${jndi:""#, "signature_hex = '00 FF 41'"));
+    let difference = r#"- signature "${jndi:"
++ signature "\x00\xffA"
+- port tcp/23
++ port tcp/22
+- address 192.0.2.7
++ address 192.0.2.8
+server0: 3 to add, 3 to remove; nothing was changed
+"#;
+    assert_eq!(bed.xdpfit("apply rules.toml --dry-run").succeeds(), difference);
+    assert!(bed.blocks_stranger());
+
+    let summary = "server0: 3 added, 3 removed; blocking 5 addresses, 2 ports and a signature\n";
+    assert_eq!(bed.xdpfit("apply rules.toml").succeeds(), summary);
+    let delivers = |payload: &[u8]| bed.delivers(Lab::ipv4, FRIEND, OPEN_PORT, payload);
+    assert!(!bed.blocks_stranger() && delivers(b"${jndi:") && !delivers(b"..\0\xffA"));
+
+    bed.folder.file("rules.toml", "[block]");
+    assert!(bed.xdpfit("apply rules.toml").succeeds().contains("0 added, 8 removed"));
+    assert!(delivers(b"..\0\xffA"));
+}
+
+#[test]
+fn files_as_people_save_them_mean_the_same() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let rules = RULES.replace("udp/1900", " UDP / 1900").replace("2001:db8::7", "2001:0DB8:0::7/128");
+    bed.folder.file("rules.toml", format!("\u{feff}{}", rules.replace('\n', "\r\n")));
+    for line_end in ["\r\n", "\r"] {
+        let lines = [
+            "\u{feff}; a comment",
+            "\t198.51.100.1 ",
+            "",
+            "198.51.100.1",
+            "::ffff:198.51.100.2#x",
+            "2001:DB8:BAD::1",
+        ];
+        bed.folder.file("blocklist.txt", lines.join(line_end));
+        assert_eq!(pending(&bed), (0, 0));
+    }
+}
+
+/// The file is judged before the interface is even looked up, so this needs no privileges.
+#[test]
+fn a_bad_file_is_refused_at_its_line() {
+    let folder = Scratch::new();
+    folder.file("blocklist.txt", "192.0.2.1\n# fine\n192.0.2.256\n");
+    folder.file("long.txt", address_list(0, CAPACITY + 1));
+    for (entry, message) in [
+        (
+            "addresses = [\n'192.0.2.1',\n'nonsense']",
+            "rules.toml:4: \"nonsense\": this is not an IPv4 or IPv6 address",
+        ),
+        ("addresses = ['10.0.0.0/8']", "rules.toml:2: \"10.0.0.0/8\": this is a prefix"),
+        ("\nadresses = []", "rules.toml:3: unknown field `adresses`"),
+        ("ports = ['tcp/65536']", "rules.toml:2: \"tcp/65536\": a port is written as"),
+        ("ports = [23]", "rules.toml:2: invalid type"),
+        ("ports = ['tcp/1'\n\n'tcp/2']", "rules.toml:4: "),
+        (
+            "signature = 'seventeen of them'",
+            "rules.toml:2: \"seventeen of them\": a signature has 1 to 16 bytes",
+        ),
+        ("signature = 'a'\nsignature_hex = '62'", "rules.toml:3: \"62\": the filter holds one signature"),
+        ("signature_hex = 'abc'", "rules.toml:2: \"abc\": write each byte as two"),
+        ("address_files = ['blocklist.txt']", "blocklist.txt:3: \"192.0.2.256\""),
+        ("address_files = ['missing.txt']", "rules.toml:2: cannot read missing.txt"),
+        (
+            "address_files = ['long.txt']",
+            "long.txt:262145: \"10.4.0.0\": the filter's map holds 262144 addresses",
+        ),
+    ] {
+        folder.file("rules.toml", format!("[block]\n{entry}\n"));
+        folder.xdpfit("apply rules.toml --iface absent0").says(2, &[message]);
+    }
+    folder.file("rules.toml", "version = 2");
+    folder
+        .xdpfit("apply rules.toml --iface absent0")
+        .says(2, &["rules.toml:1: this xdpfit reads only version 1"]);
+}
+
+#[test]
+fn one_full_map_replaces_another_while_a_lasting_rule_holds() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    bed.folder.file("rules.toml", LIST_ONLY);
+    for first in [0, CAPACITY] {
+        bed.folder.file("blocklist.txt", address_list(first, CAPACITY - 1) + "192.0.2.7");
+        std::thread::scope(|scope| {
+            let apply = scope.spawn(|| bed.xdpfit("apply rules.toml").succeeds());
+            while !apply.is_finished() {
+                assert!(bed.blocks_stranger());
+            }
+        });
+    }
+    assert_eq!(pending(&bed), (0, 0));
+}
+
+#[test]
+fn an_interrupted_apply_is_completed_by_the_next() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let apply = bed.stop_in_mid_update("apply rules.toml");
+    drop(apply);
+    let (added, removed) = pending(&bed);
+    assert!(bed.xdpfit("apply rules.toml").succeeds().contains(&format!("{added} added, {removed} removed")));
+    assert_eq!(pending(&bed), (0, 0));
+}

@@ -1,0 +1,22 @@
+//! Offload, on the stand-in card `nfp0` with Linux's own driver. One boot runs the whole script.
+
+use xdpfit_testkit::{nfp_ref, root, skip};
+
+use crate::support::BINARY;
+
+#[test]
+fn the_filter_is_loaded_and_operated_on_a_card() {
+    if skip::without_nfp_ref() {
+        return;
+    }
+    let run = nfp_ref::shell(&format!(
+        "XDPFIT='{BINARY}' ROOT='{}' sh '{0}/tests/cli/device/card.sh'",
+        root().display()
+    ));
+    let output = String::from_utf8_lossy(&run.stdout);
+    assert!(
+        run.status.success() && output.ends_with("all passed\n"),
+        "{output}{}",
+        String::from_utf8_lossy(&run.stderr)
+    );
+}
