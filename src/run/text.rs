@@ -136,19 +136,25 @@ fn profile_table(hotspots: &[Hotspot], total: Cost) -> String {
 
 fn write_trace(out: &mut String, title: &str, trace: &Trace) -> Result<()> {
     writeln!(out, "{title}\n{:>8} {:>5}", "cycles", "word")?;
-    let (mut source, mut bpf) = (None, None);
+    let (mut source, mut bpf, mut shown_registers) = (None, None, None);
     for step in &trace.steps {
         if let Some(line) = &step.source
             && source.replace(line) != Some(line)
         {
             writeln!(out, "{}  {}", safe(&position(line)), safe(&line.text))?;
+            shown_registers = None;
+        }
+        // Within a source line, registers are shown again only once they differ.
+        let registers = step
+            .registers
+            .as_ref()
+            .filter(|&registers| shown_registers.replace(registers) != Some(registers));
+        if let Some(registers) = registers {
+            write_registers(out, registers)?;
         }
         if let Some(insn) = &step.bpf
-            && (bpf.replace(insn) != Some(insn) || step.registers.is_some())
+            && (bpf.replace(insn) != Some(insn) || registers.is_some())
         {
-            if let Some(registers) = &step.registers {
-                write_registers(out, registers)?;
-            }
             writeln!(out, "  {}: {}", insn.slot, safe(&insn.text))?;
         }
         let changes: Vec<_> =

@@ -50,7 +50,7 @@ pub(super) struct Source {
     pub(super) text: String,
 }
 
-#[derive(Clone, Copy, Serialize)]
+#[derive(Clone, Copy, PartialEq, Serialize)]
 pub(super) struct Halves {
     pub(super) low: Option<u32>,
     pub(super) high: Option<u32>,

@@ -1,7 +1,7 @@
 //! End-to-end tests of the `xdpfit` binary, with a module for each subcommand.
 
+mod device;
 mod input;
 mod run;
-mod device;
 mod support;
 mod trace;

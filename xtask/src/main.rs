@@ -1,6 +1,7 @@
 //! Set-up, regeneration and benchmarks: `cargo xtask --help`.
 
 mod accuracy;
+mod bench;
 mod bench_apply;
 mod corpus;
 mod differential;
@@ -21,6 +22,8 @@ enum Task {
     Test,
     /// Run only the linters
     Lint,
+    /// Measure the figures of the docs
+    Bench(bench::Args),
     /// Rebuild the objects of the tests, and record what the driver and the kernel make of the corpus
     Corpus,
     /// Compare the kernel, the interpreter and the compiler on generated programs
@@ -39,6 +42,7 @@ fn main() -> Result<()> {
         Task::Test => test::everything(),
         Task::Lint => test::lint(),
         Task::Accuracy(args) => accuracy::measure(args),
+        Task::Bench(args) => bench::measure(args),
         Task::Corpus => corpus::regenerate(),
         Task::Differential(args) => differential::run(args),
         Task::BenchApply => bench_apply::main(),
