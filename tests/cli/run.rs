@@ -150,6 +150,7 @@ fn wrong_map_entries_are_named() {
         ),
         (r#"{"taps": [{"key": "0x", "value": ""}]}"#, "line 1"),
         (&json!({"histogram": [{"key": "10000000", "value": "0".repeat(32)}]}).to_string(), "no room"),
+        (r#"{"samples": [{"key": "00000000", "value": "00000000"}]}"#, "is of type perf_event_array"),
         ("[]", r#"expected {"map name""#),
     ] {
         let maps = scratch.file("maps.json", entries);
@@ -157,6 +158,22 @@ fn wrong_map_entries_are_named() {
             .fails(2, message)
             .fails(2, "maps.json");
     }
+}
+
+#[test]
+fn global_data_can_be_set_unless_it_is_constant() {
+    let scratch = Scratch::new();
+    let program = scratch.file(
+        "p.bpf",
+        ".rodata fixed size=1\n.data verdict size=1\nr0 = &map[verdict]\nr0 = *(u8 *)(r0 + 0)\nexit",
+    );
+    let pcap = scratch.file("in.pcap", pcap_of([[0; 60]]));
+    let run = |map: &str| {
+        let maps = scratch.file("maps.json", json!({map: [{"key": "00000000", "value": "03"}]}).to_string());
+        xdpfit!("run", program, "--pcap", pcap, "--maps", maps, "--engine=bpf", "--format=json")
+    };
+    assert_eq!(run("verdict").with_status(0).json()["packets"][0]["verdict"], "XDP_TX");
+    run("fixed").fails(2, "`fixed` is read-only data");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Errno, Maps};
+use crate::{Errno, MapDef, MapKind, Maps};
 
 /// One key and its value, in host byte order. They are serialized as hex.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -27,6 +27,10 @@ pub type Contents = BTreeMap<String, Vec<Entry>>;
 pub enum ContentsError {
     #[error("there is no map `{map}`; the program has {}", if known.is_empty() { "none" } else { known })]
     NoSuchMap { map: String, known: String },
+    #[error("`{map}` is read-only data, whose values are compiled into the program")]
+    ReadOnly { map: String },
+    #[error("map `{map}` is of type {kind}; only hash tables and arrays can be given entries")]
+    Unsupported { map: String, kind: MapKind },
     #[error("map `{map}`, entry {number}: the {part} has {found} bytes, but must have {expected}")]
     WrongSize { map: String, number: usize, part: &'static str, found: usize, expected: u32 },
     #[error("map `{map}`, entry {number}: {errno}")]
@@ -41,7 +45,13 @@ impl Maps {
                 let known: Vec<_> = self.defs().map(|(_, def)| format!("`{}`", def.name)).collect();
                 return Err(ContentsError::NoSuchMap { map: name.clone(), known: known.join(", ") });
             };
-            let (key_size, value_size) = (self.def(id).key_size, self.def(id).value_size);
+            let MapDef { kind, key_size, value_size, .. } = *self.def(id);
+            if !entries.is_empty() && self.def(id).constant_data().is_some() {
+                return Err(ContentsError::ReadOnly { map: name.clone() });
+            }
+            if !entries.is_empty() && !kind.has_entries() {
+                return Err(ContentsError::Unsupported { map: name.clone(), kind });
+            }
             for (number, Entry { key, value }) in (1..).zip(entries) {
                 for (part, found, expected) in
                     [("key", key.len(), key_size), ("value", value.len(), value_size)]

@@ -46,6 +46,17 @@ pub(crate) fn install(packages: &[&str]) -> Result<()> {
         .with_context(|| format!("cannot install the Debian packages {missing:?}"))
 }
 
+/// A minimal toolchain has neither rustfmt nor clippy.
+pub(crate) fn rust_linters() -> Result<()> {
+    let answers = |tool| {
+        Command::new("cargo").args([tool, "--version"]).output().is_ok_and(|output| output.status.success())
+    };
+    if answers("fmt") && answers("clippy") {
+        return Ok(());
+    }
+    run(Command::new("rustup").args(["component", "add", "rustfmt", "clippy"]))
+}
+
 /// The path of a Python tool, which is installed under `target/` unless it is on the search path.
 pub(crate) fn python_tool(name: &str) -> Result<PathBuf> {
     if skip::is_installed(name) {

@@ -30,6 +30,7 @@ pub(crate) fn everything() -> Result<()> {
 }
 
 pub(crate) fn lint() -> Result<()> {
+    setup::rust_linters()?;
     for folder in [".", "xdp-prog", "fuzz"].into_iter().filter(|folder| Path::new(folder).exists()) {
         let cargo = || {
             let mut cargo = Command::new("cargo");
