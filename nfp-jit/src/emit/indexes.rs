@@ -58,14 +58,21 @@ fn hoisted(words: &[Word]) -> Vec<Word> {
 }
 
 fn padded(words: &[Word]) -> Vec<Word> {
+    let pad = |result: &mut Vec<Word>, is_used: &dyn Fn(LmIndex) -> bool| {
+        // The branch to a helper and its slots cover the wait for the index that it takes.
+        let mut recent =
+            result.iter().rev().take(LATENCY).take_while(|word| !matches!(word.op, Op::Call { .. }));
+        if let Some(distance) = recent.position(|word| written_index(word).is_some_and(is_used)) {
+            let nop = Word::new(Op::Plain(Insn::NOP), result[result.len() - 1].site);
+            result.extend(std::iter::repeat_n(nop, LATENCY - distance));
+        }
+    };
     let mut result: Vec<Word> = Vec::with_capacity(words.len());
     for group in groups(words) {
-        let is_used = |index: LmIndex| group.iter().any(|word| word.uses_index(index));
-        let distance =
-            result.iter().rev().take(LATENCY).position(|word| written_index(word).is_some_and(is_used));
-        let nop = Word::new(Op::Plain(Insn::NOP), group[0].site);
-        result.extend(std::iter::repeat_n(nop, distance.map_or(0, |distance| LATENCY - distance)));
+        pad(&mut result, &|index| group.iter().any(|word| word.uses_index(index)));
         result.extend(group);
     }
+    // Tail merging may have moved a use into the next block.
+    pad(&mut result, &|_| true);
     result
 }

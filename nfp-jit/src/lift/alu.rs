@@ -27,7 +27,7 @@ impl Lifter<'_> {
         self.write(dst, result);
     }
 
-    fn narrow(&mut self, op: AluOp, a: Value, b: Value) -> Value {
+    pub(super) fn narrow(&mut self, op: AluOp, a: Value, b: Value) -> Value {
         let op = match (op, self.out.graph.as_constant(b)) {
             (AluOp::Lsh, Some(amount)) => return self.out.fields(Fields::of(a).shift_left(amount % 32)),
             (AluOp::Rsh, Some(amount)) => return self.out.fields(Fields::of(a).shift_right(amount % 32)),
@@ -58,7 +58,7 @@ impl Lifter<'_> {
         self.out.add(op, &[a, b])
     }
 
-    fn wide(&mut self, op: AluOp, a: Pair, b: Pair) -> Pair {
+    pub(super) fn wide(&mut self, op: AluOp, a: Pair, b: Pair) -> Pair {
         match op {
             AluOp::Add => self.out.add_pairs(a, b),
             AluOp::Sub => self.out.subtract_pairs(a, b),

@@ -9,7 +9,6 @@ use xdpfit_bpf::{AtomicOp, Insn, MapDef, MapId, MapKind, Program, Reg, Slot, Wid
 use xdpfit_verifier_sim::{Facts, Kinds, Region, SlotFacts};
 
 use super::Lifter;
-use super::memory::Pointee;
 use crate::Error;
 use crate::analysis::Scope;
 use crate::ir::{Graph, Helper, Op, Value};
@@ -103,7 +102,8 @@ impl Lifter<'_> {
         }
     }
 
-    pub(super) fn atomic(
+    /// An atomic operation on a map value.
+    pub(super) fn count(
         &mut self,
         width: Width,
         op: AtomicOp,
@@ -111,8 +111,8 @@ impl Lifter<'_> {
         offset: i16,
         src: Reg,
     ) -> Result<(), Error> {
-        let (AtomicOp::Add { fetch }, Pointee::MapValue { .. }) = (op, self.pointee(base)?) else {
-            return Err(self.unsupported("an atomic operation other than an add to a map value"));
+        let AtomicOp::Add { fetch } = op else {
+            return Err(self.unsupported("an atomic operation on a map value other than an add"));
         };
         let ([low, high], addend) = (self.read(base), self.read(src));
         let low = self.out.offset(low, i32::from(offset) as u32);

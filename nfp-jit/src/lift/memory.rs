@@ -1,6 +1,6 @@
 //! Loads and stores, by the region that the verifier found for each.
 
-use xdpfit_bpf::{MapId, Operand, ProgramKind, Reg, Size};
+use xdpfit_bpf::{AtomicOp, MapId, ProgramKind, Reg, Size, Width};
 use xdpfit_nfp::abi;
 use xdpfit_verifier_sim::{Region, Target};
 
@@ -18,6 +18,10 @@ const SKB_LEN: i64 = 0;
 const SKB_DATA: i64 = 76;
 const SKB_DATA_END: i64 = 80;
 const SKB_DATA_META: i64 = 140;
+
+/// The offsets from which a classic packet load counts, each with the byte that it stands for: the
+/// packet, the link header, and the network header after an Ethernet one.
+const PACKET_ORIGINS: [(i32, u32); 3] = [(0, 0), (-0x20_0000, 0), (-0x10_0000, 14)];
 
 /// The most different offsets at which one instruction may read constant data.
 const MAX_TABLE_ENTRIES: i64 = 4096;
@@ -217,12 +221,16 @@ impl Lifter<'_> {
         }
     }
 
-    pub(super) fn store(&mut self, size: Size, base: Reg, offset: i16, src: Operand) -> Result<(), Error> {
-        let (value, bytes) = (self.operand(src), size.bytes().min(4));
-        for (half, offset) in [offset.into(), i32::from(offset) + 4]
-            .into_iter()
-            .enumerate()
-            .take(size.bytes().div_ceil(4) as usize)
+    pub(super) fn store_value(
+        &mut self,
+        size: Size,
+        base: Reg,
+        offset: i32,
+        value: Pair,
+    ) -> Result<(), Error> {
+        let bytes = size.bytes().min(4);
+        for (half, offset) in
+            [offset, offset + 4].into_iter().enumerate().take(size.bytes().div_ceil(4) as usize)
         {
             if let Some(address) = self.stack_address(base, offset, bytes)? {
                 self.stack_store(address, bytes, value[half]);
@@ -251,6 +259,50 @@ impl Lifter<'_> {
         Ok(())
     }
 
+    pub(super) fn atomic(
+        &mut self,
+        width: Width,
+        op: AtomicOp,
+        base: Reg,
+        offset: i16,
+        src: Reg,
+    ) -> Result<(), Error> {
+        match self.pointee(base)? {
+            Pointee::MapValue { .. } => return self.count(width, op, base, offset, src),
+            Pointee::Stack { .. } => {}
+            _ => return Err(self.unsupported("an atomic operation on this kind of memory")),
+        }
+        // No other thread sees the stack, so a load and a store will do.
+        let (offset, halves) = (i32::from(offset), width.bits() as usize / 32);
+        let mut old = self.out.constant_pair(0);
+        for (half, offset) in [offset, offset + 4].into_iter().enumerate().take(halves) {
+            old[half] = self.load_bytes(base, offset, 4)?;
+        }
+        let operand = self.read(src);
+        let new = match (op, width) {
+            (AtomicOp::CompareExchange, _) => {
+                let (expected, (join, new)) = (self.read(Reg::R0), self.out.new_join());
+                let equal = if width == Width::W32 { Op::Equal } else { Op::EqualWide };
+                self.out.leave_if(
+                    Node::new(equal, &[&old[..halves], &expected[..halves]].concat()),
+                    true,
+                    join,
+                    &operand,
+                );
+                self.out.jump(join, &old);
+                self.out.block = join;
+                new
+            }
+            (_, Width::W32) => [self.narrow(op.alu_op(), old[0], operand[0]), old[1]],
+            (_, Width::W64) => self.wide(op.alu_op(), old, operand),
+        };
+        self.store_value(width.size(), base, offset, new)?;
+        if let Some(dst) = self.request.program.code[self.slot].defines() {
+            self.write_sized(width.size(), dst, old);
+        }
+        Ok(())
+    }
+
     fn select_queue(&mut self, queue: Value) -> Result<(), Error> {
         self.require(self.request.profile.capabilities.queue_select, "choosing the receive queue")?;
         let (join, [chosen]) = self.out.new_join();
@@ -264,32 +316,30 @@ impl Lifter<'_> {
     }
 
     /// `LD_ABS` and `LD_IND`, which return 0 from the function if the packet is too short.
-    pub(super) fn load_packet(
-        &mut self,
-        size: Size,
-        index: Option<Reg>,
-        offset: i32,
-        exit: Block,
-    ) -> Result<(), Error> {
-        if index.is_none() && offset < 0 {
-            return Err(self.unsupported("a packet load relative to a header that only the host has parsed"));
-        }
-        let base = match index {
-            Some(index) => self.read(index)[0],
-            None => self.out.constant(0),
+    pub(super) fn load_packet(&mut self, size: Size, index: Option<Reg>, offset: i32, exit: Block) {
+        let wanted = match index {
+            Some(index) => {
+                let [index, _] = self.read(index);
+                self.out.offset(index, offset as u32)
+            }
+            None => self.out.constant(offset as u32),
         };
-        let (start, length, zero) =
-            (self.out.offset(base, offset as u32), self.packet_length(), self.out.constant_pair(0));
+        let zero = self.out.constant_pair(0);
         self.write(Reg::R0, zero);
-        // The first check keeps the sum in the second from wrapping.
-        let is_small = self.out.test(Op::Below, start, abi::PACKET_LENGTH_MASK + 1);
-        self.out.leave_if(is_small, false, exit, &[]);
-        let end = self.out.offset(start, size.bytes());
+        let (join, [start]) = self.out.new_join();
+        for (origin, header) in PACKET_ORIGINS {
+            let distance = self.out.offset(wanted, origin.wrapping_neg() as u32);
+            let is_near = self.out.test(Op::Below, distance, abi::PACKET_LENGTH_MASK + 1);
+            let start = self.out.offset(distance, header);
+            self.out.leave_if(is_near, true, join, &[start]);
+        }
+        self.out.jump(exit, &[]);
+        self.out.block = join;
+        let (end, length) = (self.out.offset(start, size.bytes()), self.packet_length());
         self.out.leave_if(Node::new(Op::Below, &[length, end]), true, exit, &[]);
         let value =
             self.out.add(Op::Load { space: Space::Packet, offset: 0, bytes: size.bytes() as u8 }, &[start]);
         let value = self.out.fields(Fields::of(value).swap_bytes().shift_right(32 - size.bits()));
         self.write_narrow(Reg::R0, value);
-        Ok(())
     }
 }

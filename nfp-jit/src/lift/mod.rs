@@ -237,9 +237,12 @@ impl<'a> Lifter<'a> {
                 self.write(dst, address);
             }
             Insn::Load { size, signed, dst, base, offset } => self.load(size, signed, dst, base, offset)?,
-            Insn::Store { size, base, offset, src } => self.store(size, base, offset, src)?,
+            Insn::Store { size, base, offset, src } => {
+                let value = self.operand(src);
+                self.store_value(size, base, offset.into(), value)?;
+            }
             Insn::Atomic { width, op, base, offset, src } => self.atomic(width, op, base, offset, src)?,
-            Insn::LoadPacket { size, index, offset } => self.load_packet(size, index, offset, exit)?,
+            Insn::LoadPacket { size, index, offset } => self.load_packet(size, index, offset, exit),
             Insn::Call { target } => self.call(target)?,
             Insn::CallHelper { helper } => self.helper(helper)?,
             _ => return Err(self.unsupported("this instruction")),
