@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use annotate_snippets::{Annotation, AnnotationKind, Group, Renderer, Snippet};
-use xdpfit_bpf::{Program, Slot, SourceLine};
+use xdpfit_bpf::{Program, Slot};
 use xdpfit_verifier_sim::Refusal;
 
 use crate::common::status::Failure;
@@ -59,17 +59,12 @@ impl Diagnostic {
         let source: Option<Vec<_>> = labels.iter().map(|label| label.in_source(program)).collect();
 
         let file = file.display();
-        let place = match labels.first().map(|label| (label.slot, program.line_at(label.slot))) {
+        let place = match labels.first().map(|label| label.slot) {
             None => format!("in `{}` of {file}", program.name),
-            Some((slot, _)) if source.is_some() => {
+            Some(slot) if source.is_some() => {
                 format!("instruction {slot} of {file}: {}", listing(program, slot))
             }
-            Some((slot, Some(line))) => {
-                format!("instruction {slot} of {file}, from {}:{}", line.file, line.line)
-            }
-            Some((slot, None)) => {
-                format!("instruction {slot} of {file}, in `{}`", program.function_at(slot).name)
-            }
+            Some(slot) => format!("instruction {slot} of {file}, in `{}`", program.function_at(slot).name),
         };
         let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe_lines(note)));
         let helps = self.helps.iter().map(|help| Level::HELP.message(safe_lines(help)));
@@ -94,10 +89,13 @@ impl<'a> Label<'a> {
         self.kind.span(span).label(Some(safe(self.remark)).filter(|remark| !remark.is_empty()))
     }
 
-    /// The label on its source line, if the object has the text of that.
+    /// The label on its source line, if the object says which that is.
     fn in_source(&self, program: &'a Program) -> Option<Snippet<'a, Annotation<'a>>> {
-        let line = program.line_at(self.slot).filter(|line| !line.text.trim().is_empty())?;
-        let (text, span) = highlight(line);
+        let line = program.line_at(self.slot)?;
+        let (text, span) = match line.text.trim_end() {
+            "" => highlight(&listing(program, self.slot), 0),
+            text => highlight(text, line.column),
+        };
         let snippet = Snippet::source(text).path(safe(&line.file)).line_start(line.line as usize);
         Some(snippet.annotation(self.annotation(span)))
     }
@@ -126,10 +124,9 @@ fn safe_lines(text: &str) -> String {
     text.lines().map(safe).collect::<Vec<_>>().join("\n")
 }
 
-/// The safe text of `line`, and the part to underline: the word at its column, or else all of it.
-fn highlight(line: &SourceLine) -> (String, Range<usize>) {
-    let text = line.text.trim_end();
-    let at_column = (line.column as usize).checked_sub(1).and_then(|column| text.split_at_checked(column));
+/// `text` made safe, and the part to underline: the word at `column`, or all of it if that is 0.
+fn highlight(text: &str, column: u32) -> (String, Range<usize>) {
+    let at_column = (column as usize).checked_sub(1).and_then(|column| text.split_at_checked(column));
     let (before, rest, length) = match at_column.filter(|(_, rest)| !rest.is_empty()) {
         Some((before, rest)) => {
             let word = rest.find(|c: char| !c.is_alphanumeric() && c != '_').unwrap_or(rest.len());

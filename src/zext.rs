@@ -1,10 +1,9 @@
 //! `xdpfit zext`: which 32-bit results must be zero-extended, and why.
 
-use std::io::{BufWriter, Write};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use xdpfit_bpf::{Program, Slot};
 use xdpfit_verifier_sim::{Facts, Marks, Options, marks, verify};
@@ -148,68 +147,45 @@ impl Analysis<'_> {
     }
 
     fn print(&self, file: &Path, is_first: bool) -> Result<()> {
-        let mut out = BufWriter::new(output::stdout());
         let (marked, possible) = (self.marks.iter().len(), self.definitions().count());
         let title = format!("{}: {}", file.display(), self.program.name);
-        let gap = if is_first { "" } else { "\n" };
+        let table = match &self.patched {
+            Some(patched) => self.listing(patched),
+            None if possible == 0 => String::new(),
+            None => self.table(),
+        };
+        let (mut out, gap) = (output::stdout(), if is_first { "" } else { "\n" });
         writeln!(
             out,
             "{gap}{}: {marked} of {possible} 32-bit definitions need zero-extension",
             safe(&title)
         )?;
-
-        let mut table = match &self.patched {
-            Some(patched) => self.listing(patched),
-            None if possible == 0 => return Ok(out.flush()?),
-            None => self.table(),
-        };
-        table.load_preset(presets::NOTHING);
-        table.column_iter_mut().take(1).for_each(|slots| slots.set_cell_alignment(CellAlignment::Right));
-        writeln!(out, "{}", table.trim_fmt())?;
-        Ok(out.flush()?)
+        Ok(out.write_all(table.as_bytes())?)
     }
 
-    fn describe(&self, slot: Slot) -> String {
-        safe(&self.program.describe(self.program.code[slot])).into_owned()
-    }
-
-    fn table(&self) -> Table {
-        let has_source = !self.program.lines.is_empty();
-        let mut table = Table::new();
-        table.set_header([
-            "Slot",
-            "Definition",
-            "Zext",
-            "High half read by",
-            if has_source { "Source" } else { "" },
-        ]);
-        for slot in self.definitions() {
-            let reader = self.marks.reader(slot).map(|reader| format!("{reader}: {}", self.describe(reader)));
-            let source = self.program.line_at(slot).map(|line| {
-                let name = Path::new(&*line.file).file_name().unwrap_or_default();
-                safe(&format!("{}:{}", name.display(), line.line)).into_owned()
-            });
+    fn table(&self) -> String {
+        let describe = |slot| self.program.describe(self.program.code[slot]);
+        let row = |slot: Slot| {
+            let reader = self.marks.reader(slot).map(|reader| format!("{reader}: {}", describe(reader)));
             let needed = if reader.is_some() { "yes" } else { "no" }.to_owned();
-            table.add_row([
-                slot.to_string(),
-                self.describe(slot),
-                needed,
-                reader.unwrap_or_default(),
-                source.unwrap_or_default(),
-            ]);
-        }
-        table
+            let source = self.program.line_at(slot).map(|line| {
+                format!("{}:{}", Path::new(&*line.file).file_name().unwrap_or_default().display(), line.line)
+            });
+            [slot.to_string(), describe(slot), needed, reader.unwrap_or_default(), source.unwrap_or_default()]
+        };
+        output::table(
+            ["Slot", "Definition", "Zext", "High half read by", "Source"],
+            ..1,
+            self.definitions().map(row),
+        )
     }
 
-    fn listing(&self, patched: &Program) -> Table {
-        // Each insertion moves the later ones down by a slot.
-        let mut inserted =
-            (1..).zip(self.marks.iter()).map(|(shift, (slot, _))| Slot(slot.0 + shift)).peekable();
-        let mut table = Table::new();
-        for (slot, insn) in patched.code.iter() {
-            let remark = inserted.next_if_eq(&slot).map_or("", |_| "; zero-extension");
-            table.add_row([&format!("{slot}:"), &*safe(&patched.describe(insn)), remark]);
-        }
-        table
+    fn listing(&self, patched: &Program) -> String {
+        let mut inserted = self.marks.inserted().peekable();
+        let row = |(slot, insn): (Slot, _)| {
+            let remark = inserted.next_if_eq(&slot).map_or("", |_| "inserted");
+            [slot.to_string(), patched.describe(insn), remark.to_owned()]
+        };
+        output::table(["Slot", "Instruction", "Zext"], ..1, patched.code.iter().map(row))
     }
 }

@@ -10,6 +10,7 @@ pub mod differential;
 mod driver_image;
 pub mod filetest;
 mod generate;
+pub mod mutants;
 pub mod nfp_ref;
 mod shrink;
 pub mod skip;

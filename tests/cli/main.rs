@@ -5,3 +5,4 @@ mod input;
 mod run;
 mod support;
 mod trace;
+mod zext;

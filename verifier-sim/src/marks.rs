@@ -23,6 +23,8 @@ use demand::Demands;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
     readers: BTreeMap<Slot, Slot>,
+    /// The definitions of either width whose high half is demanded.
+    demanded: BTreeSet<Slot>,
 }
 
 impl Marks {
@@ -36,6 +38,11 @@ impl Marks {
         self.readers.get(&slot).copied()
     }
 
+    /// Whether the high half of the result at `slot`, of either width, may affect what the program does.
+    pub fn high_half_is_read(&self, slot: Slot) -> bool {
+        self.demanded.contains(&slot)
+    }
+
     /// Each marked definition, in order, with an instruction that reads its high half.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (Slot, Slot)> {
         self.readers.iter().map(|(&definition, &reader)| (definition, reader))
@@ -46,9 +53,6 @@ impl Marks {
 /// anything, without changing what the program does.
 pub fn marks(program: &Program, facts: &Facts) -> Marks {
     let mut marks = Marks::default();
-    if facts.kernel_marks().is_empty() {
-        return marks;
-    }
     let Graph { blocks, .. } = Graph::new(program, facts);
     let mut predecessors = vec![Vec::new(); blocks.len()];
     for (index, block) in blocks.iter().enumerate() {
@@ -69,9 +73,9 @@ pub fn marks(program: &Program, facts: &Facts) -> Marks {
             }
         }
         for (slot, insn) in program.code.range(block.slots.clone()).rev() {
-            let reader = insn.defines().and_then(|reg| demands.high_half_reader(block.depth, reg));
-            if let Some(reader) = reader.filter(|_| facts.kernel_marks().contains(&slot)) {
-                marks.readers.insert(slot, reader);
+            if let Some(reader) = insn.defines().and_then(|reg| demands.high_half_reader(block.depth, reg)) {
+                marks.demanded.insert(slot);
+                marks.readers.extend(facts.kernel_marks().contains(&slot).then_some((slot, reader)));
             }
             demands.step_back(facts, block, slot, insn);
         }

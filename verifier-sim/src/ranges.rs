@@ -49,7 +49,7 @@ impl Ranges {
     pub fn before(&self, slot: Slot, reg: Reg) -> Scalar {
         self.before
             .get(&slot)
-            .and_then(|regs| regs[reg.index()].reconciled(KERNEL))
+            .and_then(|regs| regs[reg.index()].aligned().reconciled(KERNEL))
             .unwrap_or(Scalar::UNKNOWN)
     }
 }

@@ -60,13 +60,15 @@ pub enum Reason {
     NotMemory { reg: Reg, found: String },
     #[error("{0} may be null")]
     MaybeNull(Reg),
-    #[error("out-of-bounds packet access: it needs {needed} bytes, and checks so far guarantee {checked}")]
+    #[error(
+        "out-of-bounds packet access: it needs a length of {needed}, and checks so far guarantee {checked}"
+    )]
     PacketBounds { needed: i64, checked: u16 },
-    #[error("out-of-bounds access to {region}: bytes {first} to {last} are not all within {start} to {}", end - 1)]
-    OutOfBounds { region: Region, first: i64, last: i64, start: i32, end: i64 },
+    #[error("out-of-bounds access to {region}: it may reach offset {offset}, outside {start} to {}", end - 1)]
+    OutOfBounds { region: Region, offset: i64, start: i32, end: i64 },
     #[error("out-of-bounds access to {region}: the offset may be negative")]
     NegativeOffset { region: Region },
-    #[error("a {size}-byte access to {region} may not be aligned")]
+    #[error("this access to {region} may be at an offset that is not a multiple of {size}")]
     Misaligned { region: Region, size: u32 },
     #[error("{region} has no {size}-byte field at offset {offset} that can be {}", if *write { "written" } else { "read" })]
     BadField { region: Region, offset: i64, size: u32, write: bool },

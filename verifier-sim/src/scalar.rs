@@ -147,6 +147,7 @@ impl Scalar {
     /// Like [`Self::join`], but each bound that must move jumps to the next of the sorted `stops`, or else
     /// to its extreme. So a loop that keeps widening a value comes to rest.
     pub(crate) fn widen(&self, other: &Self, stops: &[i64]) -> Self {
+        let other = other.aligned();
         let mut wider = Self { bits: self.bits.join(other.bits), ..*self };
         for view in View::ALL {
             let (old, new, extreme) = (self.bounds(view), other.bounds(view), view.everything());
@@ -166,7 +167,21 @@ impl Scalar {
             let unknown = newly_unknown >> lowest_unknown << lowest_unknown;
             wider.bits = KnownBits::new(wider.bits.ones(), wider.bits.unknown() | unknown);
         }
-        wider
+        wider.aligned()
+    }
+
+    /// Moves each bound inwards to a number with the known low bits, so that a counter which steps by 4 is
+    /// seen to stop at 396 when it must not equal 400. Linux does not do this.
+    pub(crate) fn aligned(mut self) -> Self {
+        for view in View::ALL {
+            let step = 1_i128 << self.bits.unknown().trailing_zeros().min(view.size.bits());
+            let (Interval { min, max }, low) = (self.bounds(view), i128::from(self.bits.ones()));
+            self.restrict(
+                view,
+                Interval::new(min + (low - min).rem_euclid(step), max - (max - low).rem_euclid(step)),
+            );
+        }
+        self
     }
 
     #[inline]

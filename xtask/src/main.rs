@@ -9,6 +9,7 @@ mod ebpf;
 mod process;
 mod setup;
 mod test;
+mod verifier;
 
 use anyhow::Result;
 use clap::Parser;
@@ -34,6 +35,8 @@ enum Task {
     BenchApply,
     /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
     Accuracy(accuracy::Args),
+    /// Compare the verifier's verdicts, steps and marks with those of the running kernel and of nfp-ref's
+    Verifier(verifier::Args),
 }
 
 fn main() -> Result<()> {
@@ -43,6 +46,7 @@ fn main() -> Result<()> {
         Task::Lint => test::lint(),
         Task::Accuracy(args) => accuracy::measure(args),
         Task::Bench(args) => bench::measure(args),
+        Task::Verifier(args) => verifier::compare(args),
         Task::Corpus => corpus::regenerate(),
         Task::Differential(args) => differential::run(args),
         Task::BenchApply => bench_apply::main(),

@@ -37,4 +37,9 @@ impl Marks {
         }
         Ok(patched)
     }
+
+    /// Where the new instructions are in the result of [`Self::patch`], in order.
+    pub fn inserted(&self) -> impl Iterator<Item = Slot> {
+        (1..).zip(self.readers.keys()).map(|(shift, mark)| Slot(mark.0 + shift))
+    }
 }

@@ -231,8 +231,9 @@ impl<'a> Walk<'a> {
     }
 
     pub(super) fn out_of_bounds(&self, span: &Span, start: i32, end: i64) -> Refusal {
-        let (region, first, last) = (span.pointer.region, span.start(), span.end() - 1);
-        self.refuse(Reason::OutOfBounds { region, first, last, start, end })
+        let offset =
+            if span.start() < start.into() { span.start() } else { span.start().max(span.end() - 1) };
+        self.refuse(Reason::OutOfBounds { region: span.pointer.region, offset, start, end })
     }
 
     fn check_map_value(&self, span: &Span, map: &MapDef, access: Access) -> Result<(), Refusal> {

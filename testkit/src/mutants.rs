@@ -1,11 +1,57 @@
-//! Makes the small mistakes that people and compilers make: a dropped check, a changed offset, a changed
-//! register.
+//! Programs with the small mistakes that people and compilers make (a dropped check, or a changed offset,
+//! register or operation), and what two kernels were recorded to make of those of the corpus.
+
+use std::path::PathBuf;
 
 use fastrand::Rng;
+use serde::{Deserialize, Serialize};
 use xdpfit_bpf::{AluOp, Cond, Insn, Operand, Program, Reg, Size, Slot, Width};
 
-/// `program` with one instruction changed, and the slot of that.
-pub(crate) fn mutant(program: &Program, seed: u64) -> (Program, Slot) {
+use crate::{corpus, read_json};
+
+/// The corpus, then `count` mutants of it, each with a label.
+pub fn corpus_and_mutants(count: usize) -> impl Iterator<Item = (String, Program)> {
+    let originals: Vec<_> = corpus::all().iter().map(|entry| (entry.label(), entry.program())).collect();
+    let mutants = originals.clone().into_iter().cycle().zip(0..).take(count);
+    let mutants =
+        mutants.map(|((label, program), seed)| (format!("{label} mutant {seed}"), mutant(&program, seed)));
+    originals.into_iter().chain(mutants)
+}
+
+/// What one kernel made of [`corpus_and_mutants`].
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Verdicts {
+    /// The kernel's version.
+    pub release: String,
+    /// For each program, the steps that its verifier took, or `None` if it refused.
+    pub steps: Vec<Option<u32>>,
+}
+
+/// The verdicts that `cargo xtask verifier --record` stores.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recording {
+    /// How many mutants follow the corpus.
+    pub mutants: usize,
+    /// The kernel of nfp-ref.
+    pub reference: Verdicts,
+    /// The kernel of the machine that recorded them.
+    pub host: Verdicts,
+}
+
+impl Recording {
+    /// Where they are stored.
+    pub fn path() -> PathBuf {
+        corpus::folder().join("verdicts.json")
+    }
+
+    /// The stored verdicts.
+    pub fn read() -> Self {
+        read_json(&Self::path())
+    }
+}
+
+/// `program` with one instruction changed.
+pub fn mutant(program: &Program, seed: u64) -> Program {
     let rng = &mut Rng::with_seed(seed);
     let mutate = [drop_check, change_offset, change_register, change_operation][rng.u32(..4) as usize];
     loop {
@@ -16,7 +62,7 @@ pub(crate) fn mutant(program: &Program, seed: u64) -> (Program, Slot) {
         if insn != original {
             let mut mutant = program.clone();
             mutant.code.replace(slot, insn);
-            return (mutant, slot);
+            return mutant;
         }
     }
 }

@@ -1,0 +1,7 @@
+//! The verifier against its judges: two kernels for verdicts, and the interpreter for facts and marks.
+
+mod cases;
+mod execution;
+mod kernels;
+mod limits;
+mod soundness;
