@@ -66,6 +66,7 @@ impl<'packet> Cursor<'packet> {
     ///
     /// The verifier walks a loop once for each distinct way of reaching it, and every combination of headers
     /// is one. It knows nothing about a difference of two pointers, so after this they all look alike.
+    /// Call it a few branches before the loop: the verifier soon forgets the states that it saw inside one.
     #[inline(always)]
     pub fn forget_path(self, start: Self) -> Self {
         let offset = distance(start.position, self.position) & 0x3fff;
@@ -126,11 +127,14 @@ fn advance<const COUNT: usize>(pointer: *const u8) -> *const u8 {
     ptr::with_exposed_provenance(address)
 }
 
+// The next two are not marked pure, or LLVM would put them off and keep their inputs alive. The verifier tells
+// states apart by how much of the packet each live pointer is known to reach.
+
 #[inline(always)]
 fn advance_by(pointer: *const u8, count: usize) -> *const u8 {
     let mut address = pointer.expose_provenance();
     // SAFETY: this is an addition and no more.
-    unsafe { asm!("{} += {}", inout(reg) address, in(reg) count, options(pure, nomem, nostack)) };
+    unsafe { asm!("{} += {}", inout(reg) address, in(reg) count, options(nomem, nostack)) };
     ptr::with_exposed_provenance(address)
 }
 
@@ -138,6 +142,6 @@ fn advance_by(pointer: *const u8, count: usize) -> *const u8 {
 fn distance(from: *const u8, to: *const u8) -> usize {
     let mut distance = to.addr();
     // SAFETY: this is a subtraction and no more.
-    unsafe { asm!("{} -= {}", inout(reg) distance, in(reg) from.addr(), options(pure, nomem, nostack)) };
+    unsafe { asm!("{} -= {}", inout(reg) distance, in(reg) from.addr(), options(nomem, nostack)) };
     distance
 }

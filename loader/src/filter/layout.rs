@@ -8,8 +8,8 @@ pub(crate) const MAX_ADDRESSES: usize = 1 << 18;
 /// Capacity of `block_ports`: every port of TCP and of UDP.
 pub(crate) const MAX_PORTS: usize = 2 << 16;
 
-/// How many bytes of a payload are searched: more than a native XDP buffer holds on 4 KiB pages.
-pub(crate) const SCAN_DEPTH: usize = 3584;
+/// How many bytes of a payload are searched: more than a card can address. The verifier walks each one.
+pub(crate) const SCAN_DEPTH: usize = 2048;
 
 pub(crate) const TCP: u8 = 6;
 pub(crate) const UDP: u8 = 17;

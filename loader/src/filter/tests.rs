@@ -6,7 +6,7 @@ use xdpfit_bpf::Object;
 use xdpfit_testkit::{Case, skip};
 use xdpfit_world::{Contents, Entry, Room, Verdict};
 
-use super::layout::{TCP, Tally, UDP};
+use super::layout::{SCAN_DEPTH, TCP, Tally, UDP};
 use super::{Rule, Rules, Table};
 use crate::sys::Entries;
 use crate::{Build, BuiltIn};
@@ -161,7 +161,8 @@ fn a_signature_is_found_anywhere_in_the_payload_and_only_there() {
         let mut packets: Vec<(_, &[Tally])> = vec![
             (frame(&[signature]), &[Tally::DropSignature]),
             (frame(&[&signature[..1], signature, b"..."]), &[Tally::DropSignature]),
-            (frame(&[&[b'.'; 3400], signature]), &[Tally::DropSignature]),
+            (frame(&[&[b'.'; SCAN_DEPTH][signature.len()..], signature]), &[Tally::DropSignature]),
+            (frame(&[&[b'.'; SCAN_DEPTH][signature.len() - 1..], signature]), &[Tally::Pass]),
             // The UDP header ends in zeros, which are not payload.
             (frame(&[&signature[1..]]), &[Tally::Pass]),
             (frame(&[&signature[..signature.len() - 1]]), &[Tally::Pass]),

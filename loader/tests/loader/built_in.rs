@@ -3,6 +3,7 @@ use std::process::Command;
 use xdpfit_bpf::{Insn, Object, Program, Width};
 use xdpfit_loader::{Build, BuiltIn, TestRun};
 use xdpfit_testkit::{Case, files_in, nfp_ref, root, skip};
+use xdpfit_verifier_sim::{Kernel, Options, STEP_LIMIT, verify};
 use xdpfit_world::Room;
 
 const CORE_NIC_WORDS: usize = 2560;
@@ -100,6 +101,16 @@ fn the_kernel_accepts_every_one() {
         if let Err(error) = TestRun::load(&program(built_in, build)) {
             panic!("{built_in:?} {build}: {error}");
         }
+    }
+}
+
+/// Newer kernels need far fewer steps, so the one that runs the tests may not notice.
+#[test]
+fn every_one_stays_well_within_the_step_limit_of_linux_6_12() {
+    for (built_in, build) in every_build() {
+        let steps = verify(&program(built_in, build), &Options::for_kernel(Kernel::Linux6_12))
+            .map(|facts| facts.steps());
+        assert!(steps.as_ref().is_ok_and(|&steps| steps < STEP_LIMIT / 4), "{built_in:?} {build}: {steps:?}");
     }
 }
 

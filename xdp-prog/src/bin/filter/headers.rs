@@ -45,9 +45,10 @@ pub enum Transport {
 /// Moves past Ethernet, VLAN tags and IP.
 #[inline(always)]
 pub fn network(cursor: &mut Cursor) -> Option<Network> {
+    let frame = *cursor;
     match ethernet(cursor)? {
         ETHER_TYPE_IPV4 => ipv4(cursor),
-        ETHER_TYPE_IPV6 => ipv6(cursor),
+        ETHER_TYPE_IPV6 => ipv6(cursor, frame),
         _ => Some(Network::Other),
     }
 }
@@ -92,14 +93,14 @@ fn ipv4(cursor: &mut Cursor) -> Option<Network> {
 }
 
 #[inline(always)]
-fn ipv6(cursor: &mut Cursor) -> Option<Network> {
+fn ipv6<'p>(cursor: &mut Cursor<'p>, frame: Cursor<'p>) -> Option<Network> {
     let header = cursor.take::<40>()?;
     let source = [word(header, 8), word(header, 12), word(header, 16), word(header, 20)];
-    Some(Network::Ip { source, protocol: extension_headers(cursor, header[6])? })
+    Some(Network::Ip { source, protocol: extension_headers(cursor, frame, header[6])? })
 }
 
 #[inline(always)]
-fn extension_headers(cursor: &mut Cursor, first: u8) -> Option<u8> {
+fn extension_headers<'p>(cursor: &mut Cursor<'p>, frame: Cursor<'p>, first: u8) -> Option<u8> {
     // Hop-by-hop options can only come first, and look like destination options. One case more in the match
     // below would make LLVM test a bit with a 64-bit shift, which the driver gets wrong for a shift by 0.
     let mut protocol = if first == HOP_BY_HOP { DESTINATION_OPTIONS } else { first };
@@ -116,6 +117,7 @@ fn extension_headers(cursor: &mut Cursor, first: u8) -> Option<u8> {
             return Some(NO_NEXT_HEADER);
         }
         cursor.skip(rest)?;
+        *cursor = cursor.forget_path(frame);
         protocol = extension[0];
     }
     None

@@ -8,6 +8,10 @@
 mod headers;
 #[path = "../../../../loader/src/filter/layout.rs"]
 mod layout;
+#[cfg(feature = "log")]
+mod log;
+
+use core::hint::black_box;
 
 use aya_ebpf::{
     bindings::xdp_action::{XDP_DROP, XDP_PASS},
@@ -45,48 +49,45 @@ static COUNTERS: Array<Traffic, TALLIES> = Array::new();
 #[xdp]
 fn filter(context: XdpContext) -> u32 {
     let packet = Cursor::new(&context);
-    let outcome = judge(&context, packet).unwrap_or_else(|| {
-        #[cfg(feature = "log")]
-        aya_log_ebpf::info!(&context, "dropped a packet with malformed headers");
-        Tally::DropMalformed
-    });
-    count(outcome, packet);
+    let length = packet.remaining();
+    let (outcome, _source) = judge(packet, length).unwrap_or((Tally::DropMalformed, Address::default()));
+    count(outcome, length);
+    #[cfg(feature = "log")]
+    log::outcome(&context, outcome, _source);
     if outcome == Tally::Pass { XDP_PASS } else { XDP_DROP }
 }
 
-/// Decides a packet's fate. `None` means that its headers are malformed.
+/// Decides a packet's fate, and also returns its source. `None` means that its headers are malformed.
 #[inline(always)]
-fn judge(context: &XdpContext, packet: Cursor) -> Option<Tally> {
+fn judge(packet: Cursor, length: usize) -> Option<(Tally, Address)> {
     let mut cursor = packet;
     let Network::Ip { source, protocol } = headers::network(&mut cursor)? else {
-        return Some(Tally::Pass);
+        return Some((Tally::Pass, Address::default()));
     };
     let transport = headers::transport(&mut cursor, protocol)?;
+    let payload = cursor.forget_path(packet);
 
     if let Transport::Ports { source, destination } = transport
         && protocol == TCP
         && (source == WEB_PORT || destination == WEB_PORT)
     {
-        count(Tally::Web, packet);
+        count(Tally::Web, length);
     }
     if ADDRESSES.get_ptr(source).is_some() {
-        log_drop(context, source, "blocked address");
-        return Some(Tally::DropAddress);
+        return Some((Tally::DropAddress, source));
     }
     if let Transport::Ports { destination, .. } = transport
         && PORTS.get_ptr(port_key(protocol, destination)).is_some()
     {
-        log_drop(context, source, "blocked port");
-        return Some(Tally::DropPort);
+        return Some((Tally::DropPort, source));
     }
     // SAFETY: the program only reads the entry, and the kernel keeps its memory valid until the program ends.
     if let Some(matcher) = unsafe { SIGNATURE.get(0) }
-        && contains(cursor.forget_path(packet), matcher)
+        && contains(payload, matcher)
     {
-        log_drop(context, source, "signature in the payload");
-        return Some(Tally::DropSignature);
+        return Some((Tally::DropSignature, source));
     }
-    Some(Tally::Pass)
+    Some((Tally::Pass, source))
 }
 
 #[inline(always)]
@@ -96,7 +97,8 @@ fn contains(payload: Cursor, matcher: &Matcher) -> bool {
     for byte in payload.bytes(SCAN_DEPTH) {
         high = high << 8 | low >> 56;
         low = low << 8 | u64::from(byte);
-        if (low & mask[0] ^ pattern[0]) | (high & mask[1] ^ pattern[1]) == 0 {
+        // Left to itself LLVM tests the halves apart, which doubles the verifier's work.
+        if black_box((low & mask[0] ^ pattern[0]) | (high & mask[1] ^ pattern[1])) == 0 {
             return true;
         }
     }
@@ -104,20 +106,9 @@ fn contains(payload: Cursor, matcher: &Matcher) -> bool {
 }
 
 #[inline(always)]
-fn count(tally: Tally, packet: Cursor) {
+fn count(tally: Tally, length: usize) {
     if let Some(traffic) = COUNTERS.get(tally as u32) {
         traffic.packets.add(1);
-        traffic.bytes.add(packet.remaining() as u64);
+        traffic.bytes.add(length as u64);
     }
 }
-
-#[cfg(feature = "log")]
-#[inline(always)]
-fn log_drop(context: &XdpContext, source: Address, reason: &str) {
-    let [a, b, c, d] = source.map(|word| u128::from(u32::from_be(word)));
-    let source = core::net::Ipv6Addr::from_bits(a << 96 | b << 64 | c << 32 | d).to_canonical();
-    aya_log_ebpf::info!(context, "dropped a packet from {:i}: {}", source, reason);
-}
-
-#[cfg(not(feature = "log"))]
-fn log_drop(_: &XdpContext, _: Address, _: &str) {}
