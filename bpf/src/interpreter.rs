@@ -127,6 +127,16 @@ impl<'a> Interpreter<'a> {
         self.registers[reg.index()] = value;
     }
 
+    /// The bytes at `address`, if the program may read them.
+    pub fn read(&self, address: u64, length: usize) -> Option<&[u8]> {
+        self.memory.bytes(address, length).ok()
+    }
+
+    /// How far `address` is from the start of the packet, if it is a pointer to the packet or past it.
+    pub fn packet_offset(&self, address: u64) -> Option<usize> {
+        self.memory.packet_offset(address)
+    }
+
     /// Runs one instruction. Returns R0 if that ended the program.
     #[inline]
     pub fn step(&mut self) -> Result<Option<u64>, Fault> {

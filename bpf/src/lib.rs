@@ -13,7 +13,7 @@ mod ops;
 mod program;
 mod text;
 
-pub use self::object::{Object, ObjectError};
+pub use self::object::{Object, ObjectEditor, ObjectError, Variable};
 pub use code::{Code, CodeError};
 pub use helper::Helper;
 pub use insn::{Insn, Operand, Reg, Slot};

@@ -5,9 +5,12 @@
 
 mod btf;
 mod btf_ext;
+mod edit;
 mod elf;
 mod link;
 mod maps;
+
+pub use self::edit::{ObjectEditor, Variable};
 
 use self::btf::Btf;
 use self::btf_ext::BtfExt;
@@ -38,6 +41,9 @@ pub enum ObjectError {
     /// It is well formed, but no loader would take it.
     #[error("the object cannot be linked: {0}")]
     Unlinkable(String),
+    /// It cannot be written with the changes that were asked for.
+    #[error("the object cannot be rewritten: {0}")]
+    Unwritable(String),
     /// It is past one of the stated limits.
     #[error("the object has more than the limit of {limit} {what}")]
     TooLarge {

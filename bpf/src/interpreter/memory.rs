@@ -67,8 +67,10 @@ impl<'a> Memory<'a> {
         self.world.maps.holds(handle).then_some((handle, (offset % size) as usize))
     }
 
-    fn packet_offset(&self, address: u64) -> Option<usize> {
-        ((address - PACKET) as usize).checked_sub(self.world.packet.bounds().start)
+    pub(super) fn packet_offset(&self, address: u64) -> Option<usize> {
+        (address & REGION == PACKET)
+            .then(|| (address - PACKET) as usize)?
+            .checked_sub(self.world.packet.bounds().start)
     }
 
     pub(super) fn bytes(&self, address: u64, length: usize) -> Result<&[u8], FaultKind> {

@@ -11,14 +11,16 @@ use super::{Result, damaged};
 use crate::{Linkage, Param, ProgramKind};
 
 pub(super) const MAGIC: u16 = 0xeb9f;
-const MAX_DEPTH: usize = 32;
+/// The first word of `.BTF` and of `.BTF.ext`.
+pub(super) const MAGIC_AND_VERSION: u32 = MAGIC as u32 | 1 << 16;
+pub(super) const MAX_DEPTH: usize = 32;
 const LINKAGE_GLOBAL: usize = 1;
 
 const VOID: u8 = 0;
 const INT: u8 = 1;
-const POINTER: u8 = 2;
-const ARRAY: u8 = 3;
-const STRUCT: u8 = 4;
+pub(super) const POINTER: u8 = 2;
+pub(super) const ARRAY: u8 = 3;
+pub(super) const STRUCT: u8 = 4;
 const UNION: u8 = 5;
 const ENUM: u8 = 6;
 const FORWARD: u8 = 7;
@@ -28,10 +30,10 @@ const CONST: u8 = 10;
 const RESTRICT: u8 = 11;
 const FUNCTION: u8 = 12;
 const PROTOTYPE: u8 = 13;
-const VARIABLE: u8 = 14;
-const DATA_SECTION: u8 = 15;
+pub(super) const VARIABLE: u8 = 14;
+pub(super) const DATA_SECTION: u8 = 15;
 const FLOAT: u8 = 16;
-const DECL_TAG: u8 = 17;
+pub(super) const DECL_TAG: u8 = 17;
 const TYPE_TAG: u8 = 18;
 const ENUM64: u8 = 19;
 
@@ -39,7 +41,7 @@ const ENUM64: u8 = 19;
 pub(super) struct TypeId(pub(super) u32);
 
 #[derive(Clone, Copy, Default)]
-struct Type<'a> {
+pub(super) struct Type<'a> {
     name: u32,
     kind: u8,
     /// The number of members or parameters; for a function, its linkage.
@@ -244,7 +246,7 @@ impl<'a> Btf<'a> {
     }
 }
 
-fn take_type<'a>(rest: &mut &'a [u8]) -> Option<Type<'a>> {
+pub(super) fn take_type<'a>(rest: &mut &'a [u8]) -> Option<Type<'a>> {
     let header = rest.split_off(..12)?;
     let info = word(header, 1)?;
     let (kind, count) = ((info >> 24) as u8 & 0x1f, info as usize & 0xffff);

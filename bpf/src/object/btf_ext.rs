@@ -22,9 +22,7 @@ pub(super) struct BtfExt {
 
 impl BtfExt {
     pub(super) fn parse(bytes: &[u8], btf: &Btf<'_>, elf: &Elf<'_>) -> Result<Self> {
-        let sections =
-            elf.sections.iter().enumerate().map(|(index, section)| (&*section.name, index)).collect();
-        let tables = Tables { bytes, btf, sections };
+        let tables = Tables::new(bytes, btf, elf);
         let mut ext = Self::default();
         for (origin, [id]) in tables.records(2)? {
             ext.functions.insert(origin, TypeId(id));
@@ -44,15 +42,20 @@ impl BtfExt {
     }
 }
 
-struct Tables<'a> {
+pub(super) struct Tables<'a> {
     bytes: &'a [u8],
     btf: &'a Btf<'a>,
     sections: HashMap<&'a str, usize>,
 }
 
-impl Tables<'_> {
+impl<'a> Tables<'a> {
+    pub(super) fn new(bytes: &'a [u8], btf: &'a Btf<'a>, elf: &'a Elf<'a>) -> Self {
+        let sections = elf.sections.iter().enumerate().map(|(index, section)| (&*section.name, index));
+        Self { bytes, btf, sections: sections.collect() }
+    }
+
     /// The table named by the header's word `index`: each record's instruction, and its next `N` words.
-    fn records<const N: usize>(&self, index: usize) -> Result<Vec<(Origin, [u32; N])>> {
+    pub(super) fn records<const N: usize>(&self, index: usize) -> Result<Vec<(Origin, [u32; N])>> {
         self.try_records(index).ok_or_else(|| damaged("a table in .BTF.ext is invalid"))
     }
 
