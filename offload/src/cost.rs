@@ -136,7 +136,7 @@ fn constant(value: u32) -> u32 {
 }
 
 /// The words that put `value` where an ALU instruction can use it: up to 255 fit in the instruction.
-fn wide_operand(value: u32) -> u32 {
+pub(crate) fn wide_operand(value: u32) -> u32 {
     if value <= 255 { 0 } else { constant(value) }
 }
 

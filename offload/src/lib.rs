@@ -11,6 +11,7 @@ mod frames;
 mod guide;
 mod observe;
 mod plan;
+pub mod rewrite;
 mod rules;
 mod strategy;
 

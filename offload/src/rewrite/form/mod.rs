@@ -1,0 +1,507 @@
+//! The editable form of a function: BPF's own operations in blocks, on any number of variables.
+//!
+//! Operations are never broken down further than BPF has them, so the comparisons and pointer arithmetic
+//! that convince the kernel's verifier survive a rewrite. The same types serve in three stages: variables
+//! that are assigned freely, single assignment ([`ssa`]), and only the registers, once they are allocated.
+
+pub(super) mod bits;
+pub(super) mod graph;
+pub(super) mod liveness;
+pub(super) mod ssa;
+pub(super) mod uses;
+
+use std::ops::{Index, IndexMut, Range};
+
+use cranelift_entity::{PrimaryMap, entity_impl};
+use smallvec::{SmallVec, smallvec};
+use xdpfit_bpf::{AluOp, Cond, Helper, MapId, Reg, Size, Slot, Width};
+
+/// The low half of a register.
+pub(super) const LOW: u64 = u32::MAX as u64;
+
+/// The bits that an operation of `size` works on.
+pub(super) fn mask(size: Size) -> u64 {
+    size.truncate(u64::MAX)
+}
+
+/// A 64-bit variable. The first eleven are the registers.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Var(u32);
+entity_impl!(Var, "v");
+
+impl Var {
+    /// The frame pointer, which appears only as the base of a [`Place`].
+    pub(super) const FRAME: Self = Self::of(Reg::R10);
+
+    pub(super) const fn of(reg: Reg) -> Self {
+        Self(reg as u32)
+    }
+
+    pub(super) fn reg(self) -> Option<Reg> {
+        Reg::new(u8::try_from(self.0).ok()?)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Block(u32);
+entity_impl!(Block, "block");
+
+impl Block {
+    /// Nothing jumps to it.
+    pub(super) const ENTRY: Self = Self(0);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) enum Value {
+    Var(Var),
+    Const(u64),
+}
+
+impl Value {
+    pub(super) fn var(self) -> Option<Var> {
+        match self {
+            Self::Var(var) => Some(var),
+            Self::Const(_) => None,
+        }
+    }
+
+    pub(super) fn constant(self) -> Option<u64> {
+        match self {
+            Self::Const(value) => Some(value),
+            Self::Var(_) => None,
+        }
+    }
+}
+
+impl From<Var> for Value {
+    fn from(var: Var) -> Self {
+        Self::Var(var)
+    }
+}
+
+impl From<u64> for Value {
+    fn from(value: u64) -> Self {
+        Self::Const(value)
+    }
+}
+
+/// The kind of memory that an access reaches on every execution.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Space {
+    Stack,
+    Packet,
+    /// Map values, with the map if it is always the same one.
+    Map(Option<MapId>),
+    Context,
+    /// Any other, or more than one.
+    Unknown,
+}
+
+/// Bytes of memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Place {
+    pub(super) space: Space,
+    pub(super) base: Value,
+    pub(super) offset: i32,
+    pub(super) bytes: u32,
+}
+
+impl Place {
+    pub(super) fn in_frame(offset: i32, bytes: u32) -> Self {
+        Self { space: Space::Stack, base: Var::FRAME.into(), offset, bytes }
+    }
+
+    /// Whether it is at a fixed offset in the function's own frame.
+    pub(super) fn is_in_frame(self) -> bool {
+        self.base == Var::FRAME.into()
+    }
+
+    /// The size of a load or a store.
+    pub(super) fn size(self) -> Size {
+        Size::from_bits(8 * self.bytes).expect("an access has one of the four sizes")
+    }
+
+    pub(super) fn range(self) -> Range<i32> {
+        self.offset..self.offset + self.bytes as i32
+    }
+
+    /// The place of `bytes` that starts `distance` after this one.
+    pub(super) fn part(self, distance: i32, bytes: u32) -> Self {
+        Self { offset: self.offset + distance, bytes, ..self }
+    }
+
+    /// Whether the two may share a byte. Their bases must be in single assignment.
+    pub(super) fn may_overlap(self, other: Self) -> bool {
+        match (self.space, other.space) {
+            _ if self.base == other.base => {
+                self.offset < other.range().end && other.offset < self.range().end
+            }
+            (Space::Unknown, _) | (_, Space::Unknown) | (Space::Map(_), Space::Map(_)) => true,
+            (one, another) => one == another,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Callee {
+    Helper(Helper),
+    /// The function that starts at this slot of the input.
+    Function(Slot),
+    /// `LD_ABS` or, with an index in R2, `LD_IND`. The context is its argument in R6.
+    LegacyLoad {
+        size: Size,
+        offset: i32,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Argument {
+    Value(Value),
+    Map(MapId),
+    /// The address of bytes in the frame, which the helper only reads.
+    Buffer(Place),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Op {
+    /// What a register holds on entry. These come first in the entry block.
+    Parameter(Reg),
+    /// The value for each predecessor. These come first in their block.
+    Phi(Vec<(Block, Value)>),
+    /// A copy. With `W32` the high half is zero already, or is never read.
+    Copy(Width, Value),
+    /// Arithmetic on numbers, other than a move.
+    Alu {
+        width: Width,
+        op: AluOp,
+        left: Value,
+        right: Value,
+    },
+    /// Arithmetic in which an operand may be a pointer.
+    Pointer {
+        width: Width,
+        op: AluOp,
+        left: Value,
+        right: Value,
+    },
+    /// The bytes of the low part reversed, and zero-extended.
+    Swap(Size, Value),
+    /// The low half, in a way that hides its value from the verifier.
+    Conceal(Value),
+    /// The frame pointer plus an offset.
+    FrameAddress(i32),
+    Map(MapId),
+    /// The address of global data.
+    Data(MapId, u32),
+    Load(Place),
+    Store(Place, Value),
+    AtomicAdd(Place, Value),
+    /// A copy between places that do not overlap. The destination variable is scratch.
+    Transfer {
+        from: Place,
+        to: Place,
+    },
+    Call(Callee, Vec<(Reg, Argument)>),
+}
+
+impl Op {
+    pub(super) fn copy(value: impl Into<Value>) -> Self {
+        Self::Copy(Width::W64, value.into())
+    }
+
+    pub(super) fn alu(width: Width, op: AluOp, left: impl Into<Value>, right: impl Into<Value>) -> Self {
+        Self::Alu { width, op, left: left.into(), right: right.into() }
+    }
+
+    pub(super) fn zero_extend(value: impl Into<Value>) -> Self {
+        Self::alu(Width::W32, AluOp::And, value, LOW)
+    }
+
+    pub(super) fn displace(pointer: impl Into<Value>, distance: i64) -> Self {
+        let (left, right) = (pointer.into(), Value::Const(distance as u64));
+        Self::Pointer { width: Width::W64, op: AluOp::Add, left, right }
+    }
+
+    /// The operands of a [`Self::displace`].
+    pub(super) fn displacement(&self) -> Option<(Value, i64)> {
+        match *self {
+            Self::Pointer { width: Width::W64, op: AluOp::Add, left, right: Value::Const(distance) } => {
+                Some((left, distance as i64))
+            }
+            _ => None,
+        }
+    }
+
+    /// Whether it must run even if its result is unused.
+    pub(super) fn has_effect(&self) -> bool {
+        matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Transfer { .. } | Self::Call(..))
+    }
+
+    /// Whether it is certain not to change `place`.
+    pub(super) fn preserves(&self, place: Place) -> bool {
+        match *self {
+            Self::Store(to, _) | Self::AtomicAdd(to, _) | Self::Transfer { to, .. } => !to.may_overlap(place),
+            _ => !self.has_effect(),
+        }
+    }
+
+    /// Whether it is certain neither to read nor to change `place`.
+    pub(super) fn ignores(&self, place: Place) -> bool {
+        let reads =
+            matches!(*self, Self::Load(from) | Self::Transfer { from, .. } if from.may_overlap(place));
+        !reads && self.preserves(place)
+    }
+
+    pub(super) fn places_mut(&mut self) -> SmallVec<[&mut Place; 2]> {
+        match self {
+            Self::Load(place) | Self::Store(place, _) | Self::AtomicAdd(place, _) => smallvec![place],
+            Self::Transfer { from, to } => smallvec![from, to],
+            Self::Call(_, arguments) => (arguments.iter_mut())
+                .filter_map(
+                    |(_, argument)| if let Argument::Buffer(place) = argument { Some(place) } else { None },
+                )
+                .collect(),
+            _ => SmallVec::new(),
+        }
+    }
+
+    pub(super) fn places(&self) -> SmallVec<[Place; 2]> {
+        self.clone().places_mut().into_iter().map(|place| *place).collect()
+    }
+
+    pub(super) fn operands_mut(&mut self) -> SmallVec<[&mut Value; 2]> {
+        match self {
+            Self::Parameter(_) | Self::FrameAddress(_) | Self::Map(_) | Self::Data(..) => SmallVec::new(),
+            Self::Phi(incoming) => incoming.iter_mut().map(|(_, value)| value).collect(),
+            Self::Copy(_, value) | Self::Swap(_, value) | Self::Conceal(value) => smallvec![value],
+            Self::Alu { left, right, .. } | Self::Pointer { left, right, .. } => smallvec![left, right],
+            Self::Load(place) => smallvec![&mut place.base],
+            Self::Store(place, value) | Self::AtomicAdd(place, value) => smallvec![&mut place.base, value],
+            Self::Transfer { from, to } => smallvec![&mut from.base, &mut to.base],
+            Self::Call(_, arguments) => (arguments.iter_mut())
+                .filter_map(
+                    |(_, argument)| if let Argument::Value(value) = argument { Some(value) } else { None },
+                )
+                .collect(),
+        }
+    }
+
+    /// The variables that it reads, other than the frame pointer.
+    pub(super) fn reads(&self) -> SmallVec<[Var; 4]> {
+        variables(self.clone().operands_mut())
+    }
+}
+
+fn variables(operands: SmallVec<[&mut Value; 2]>) -> SmallVec<[Var; 4]> {
+    operands.into_iter().filter_map(|value| value.var()).filter(|&var| var != Var::FRAME).collect()
+}
+
+pub(super) fn is_commutative(op: AluOp) -> bool {
+    matches!(op, AluOp::Add | AluOp::Mul | AluOp::And | AluOp::Or | AluOp::Xor)
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct Inst {
+    pub(super) dst: Option<Var>,
+    pub(super) op: Op,
+    /// The instruction of the input that it stands for, which gives its source line.
+    pub(super) origin: Slot,
+}
+
+impl Inst {
+    pub(super) fn assign(dst: Var, op: Op, origin: Slot) -> Self {
+        Self { dst: Some(dst), op, origin }
+    }
+
+    pub(super) fn effect(op: Op, origin: Slot) -> Self {
+        Self { dst: None, op, origin }
+    }
+
+    pub(super) fn is_phi(&self) -> bool {
+        matches!(self.op, Op::Phi(_))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Test {
+    pub(super) width: Width,
+    pub(super) cond: Cond,
+    pub(super) left: Value,
+    pub(super) right: Value,
+}
+
+impl Test {
+    pub(super) fn new(width: Width, cond: Cond, left: impl Into<Value>, right: impl Into<Value>) -> Self {
+        Self { width, cond, left: left.into(), right: right.into() }
+    }
+
+    /// The outcome, if both operands are constants.
+    pub(super) fn outcome(self) -> Option<bool> {
+        Some(self.cond.holds(self.width, self.left.constant()?, self.right.constant()?))
+    }
+}
+
+/// How a block ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum End {
+    Goto(Block),
+    Branch { test: Test, taken: Block, otherwise: Block },
+    Return(Option<Value>),
+}
+
+impl End {
+    pub(super) fn successors_mut(&mut self) -> SmallVec<[&mut Block; 2]> {
+        match self {
+            Self::Goto(next) => smallvec![next],
+            Self::Branch { taken, otherwise, .. } => smallvec![taken, otherwise],
+            Self::Return(_) => SmallVec::new(),
+        }
+    }
+
+    pub(super) fn successors(mut self) -> SmallVec<[Block; 2]> {
+        self.successors_mut().into_iter().map(|block| *block).collect()
+    }
+
+    pub(super) fn operands_mut(&mut self) -> SmallVec<[&mut Value; 2]> {
+        match self {
+            Self::Branch { test, .. } => smallvec![&mut test.left, &mut test.right],
+            Self::Return(Some(value)) => smallvec![value],
+            Self::Goto(_) | Self::Return(None) => SmallVec::new(),
+        }
+    }
+
+    pub(super) fn reads(mut self) -> SmallVec<[Var; 4]> {
+        variables(self.operands_mut())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct BlockData {
+    pub(super) insts: Vec<Inst>,
+    pub(super) end: End,
+    /// The instruction of the input that its end stands for.
+    pub(super) origin: Slot,
+}
+
+/// One function. A block that cannot be reached is empty, once the graph has been tidied.
+#[derive(Clone, Debug)]
+pub(super) struct Body {
+    pub(super) blocks: PrimaryMap<Block, BlockData>,
+    /// Where the function starts in the input.
+    pub(super) start: Slot,
+    vars: u32,
+    /// The bytes below the frame pointer that are spoken for: a multiple of 8.
+    frame_bytes: u32,
+}
+
+impl Body {
+    pub(super) fn new(start: Slot) -> Self {
+        let mut body = Self { blocks: PrimaryMap::new(), start, vars: Reg::ALL.len() as u32, frame_bytes: 0 };
+        body.add_block(End::Return(None), start);
+        body
+    }
+
+    pub(super) fn add_block(&mut self, end: End, origin: Slot) -> Block {
+        self.blocks.push(BlockData { insts: Vec::new(), end, origin })
+    }
+
+    pub(super) fn new_var(&mut self) -> Var {
+        self.vars += 1;
+        Var(self.vars - 1)
+    }
+
+    pub(super) fn var_count(&self) -> usize {
+        self.vars as usize
+    }
+
+    /// Sets aside `bytes` of the frame, aligned to 8.
+    pub(super) fn reserve(&mut self, bytes: u32) -> Place {
+        self.frame_bytes += bytes.next_multiple_of(8);
+        Place::in_frame(-(self.frame_bytes as i32), bytes)
+    }
+
+    pub(super) fn insts(&self) -> impl Iterator<Item = &Inst> {
+        self.blocks.values().flat_map(|block| &block.insts)
+    }
+
+    pub(super) fn insts_mut(&mut self) -> impl Iterator<Item = &mut Inst> {
+        self.blocks.values_mut().flat_map(|block| &mut block.insts)
+    }
+
+    pub(super) fn for_each_operand(&mut self, mut visit: impl FnMut(&mut Value)) {
+        for block in self.blocks.values_mut() {
+            let operands = block.insts.iter_mut().flat_map(|inst| inst.op.operands_mut());
+            operands.chain(block.end.operands_mut()).for_each(&mut visit);
+        }
+    }
+}
+
+impl Index<Block> for Body {
+    type Output = BlockData;
+
+    fn index(&self, block: Block) -> &BlockData {
+        &self.blocks[block]
+    }
+}
+
+impl IndexMut<Block> for Body {
+    fn index_mut(&mut self, block: Block) -> &mut BlockData {
+        &mut self.blocks[block]
+    }
+}
+
+/// Appends instructions to a block, and blocks to a function.
+pub(super) struct Builder<'a> {
+    pub(super) body: &'a mut Body,
+    pub(super) block: Block,
+    pub(super) origin: Slot,
+}
+
+impl Builder<'_> {
+    pub(super) fn assign(&mut self, dst: Var, op: Op) {
+        self.body[self.block].insts.push(Inst::assign(dst, op, self.origin));
+    }
+
+    pub(super) fn effect(&mut self, op: Op) {
+        self.body[self.block].insts.push(Inst::effect(op, self.origin));
+    }
+
+    pub(super) fn value(&mut self, op: Op) -> Var {
+        let var = self.body.new_var();
+        self.assign(var, op);
+        var
+    }
+
+    pub(super) fn alu(
+        &mut self,
+        width: Width,
+        op: AluOp,
+        left: impl Into<Value>,
+        right: impl Into<Value>,
+    ) -> Var {
+        self.value(Op::alu(width, op, left, right))
+    }
+
+    pub(super) fn new_block(&mut self) -> Block {
+        self.body.add_block(End::Return(None), self.origin)
+    }
+
+    /// Ends the current block.
+    pub(super) fn end(&mut self, end: End) {
+        let block = &mut self.body[self.block];
+        (block.end, block.origin) = (end, self.origin);
+    }
+
+    /// Goes on in `next`.
+    pub(super) fn enter(&mut self, next: Block) {
+        self.end(End::Goto(next));
+        self.block = next;
+    }
+
+    /// Jumps to `taken` if the test holds, and otherwise goes on in a new block.
+    pub(super) fn branch(&mut self, test: Test, taken: Block) {
+        let otherwise = self.new_block();
+        self.end(End::Branch { test, taken, otherwise });
+        self.block = otherwise;
+    }
+}
