@@ -47,6 +47,9 @@ pub(crate) struct Args {
     /// Also replace a program that xdpfit did not load
     #[arg(long)]
     force: bool,
+    /// Rewrite the program first, as `xdpfit opt` does
+    #[arg(long)]
+    opt: bool,
     /// Follow the program's aya-log messages until stopped; for the filter, load its logging build
     #[arg(long, conflicts_with = "format")]
     log: bool,
@@ -60,9 +63,14 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
-    let Source { path, name: source, object } = Source::read(args.file, args.log)?;
-    let program = xdp_program(&args.selection, &path, &object)?;
+    let Source { path, name: source, mut object } = Source::read(args.file, args.log)?;
+    let mut program = xdp_program(&args.selection, &path, &object)?;
     let profile = args.target.profile()?;
+    if args.opt {
+        let rewritten;
+        (rewritten, program) = crate::opt::on_the_way_in(&path, &object, &args.selection, program, &profile)?;
+        object = rewritten.into();
+    }
     let logs = program
         .used_maps()
         .iter()

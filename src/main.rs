@@ -13,6 +13,7 @@ mod diagnostic;
 mod explain;
 mod jit;
 mod load;
+mod opt;
 mod replay;
 mod report;
 mod run;
@@ -55,6 +56,7 @@ enum Command {
     Size(size::Args),
     Check(check::Args),
     Explain(explain::Args),
+    Opt(opt::Args),
     Zext(zext::Args),
     Load(load::Args),
     Unload(unload::Args),
@@ -72,6 +74,7 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
         Command::Size(args) => size::main(args),
         Command::Check(args) => check::main(args),
         Command::Explain(args) => explain::main(args),
+        Command::Opt(args) => opt::main(args),
         Command::Zext(args) => zext::main(args),
         Command::Load(args) => load::main(args),
         Command::Unload(args) => unload::main(args),
