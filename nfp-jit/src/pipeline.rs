@@ -9,7 +9,7 @@ use crate::ir::Graph;
 use crate::lift::{self, Lifted};
 use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
-use crate::opt::{chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
+use crate::opt::{addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
 use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, select, sink};
 
 /// How often the passes that uncover work for each other may repeat.
@@ -100,7 +100,8 @@ fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
     passes.run("gathering writes", |graph| writes::gather(graph, options.runs(Pass::Writes)))?;
     passes.run("merging reads", |graph| reads::run(graph, options.runs(Pass::Reads)))?;
     passes.simplify_values()?;
-    if options.runs(Pass::Writes) && passes.run("splitting writes", writes::split)? {
+    let has_split = options.runs(Pass::Writes) && passes.run("splitting writes", writes::split)?;
+    if passes.run("forming addresses", addresses::run)? || has_split {
         passes.simplify_values()?;
     }
     if options.runs(Pass::Sink) {

@@ -86,6 +86,8 @@ struct Web {
     /// The copies that it would need in a read transfer register, and in the upper half of index 0's window.
     transfer_clashes: usize,
     restricted_fields: usize,
+    /// Whether arithmetic in a loop uses it, where a copy out of local memory would be dear.
+    is_hot: bool,
     is_merged: bool,
 }
 
@@ -133,6 +135,7 @@ impl Allocator {
             for (index, inst) in data.body.iter().enumerate() {
                 if inst.kind.is_pure() {
                     self.count_copies(&inst.inputs, &inst.results, inst.kind.is_restricted());
+                    inst.values().for_each(|value| self.webs[value].is_hot |= weight > 1);
                 }
                 let moment = liveness.moment(block, index);
                 for (at, input) in inst.inputs.iter().enumerate() {
@@ -204,6 +207,7 @@ impl Allocator {
             web.wishes.extend(joined.wishes);
             web.partners.extend(joined.partners);
             web.restricted_fields += joined.restricted_fields;
+            web.is_hot |= joined.is_hot;
             (web.weight, web.uses, web.is_merged) =
                 (web.weight + joined.weight, web.uses + joined.uses, true);
         }
@@ -229,6 +233,7 @@ impl Allocator {
                 Place::Both(number) => GPRS.contains(number),
                 Place::Single(_) => true,
                 _ if !in_place => false,
+                Place::Local(_) if web.is_hot => false,
                 Place::Local(word) => {
                     *word < RESTRICTED_WINDOW || (*word < WINDOW && web.restricted_fields < web.wishes.len())
                 }

@@ -199,6 +199,19 @@ impl Expander<'_> {
 
     /// `ld_field` has its destination in an operand field, so it must suit the source.
     fn extract(&mut self, dest: Dest, bytes: u8, mut source: Operand, shift: Shift) -> Emitted {
+        // Local memory cannot be both operands, but it can have zeros merged into it.
+        if matches!(dest, Dest::Reg(word @ Reg::Lm(..)) if source == word.into()) && shift == Shift::NONE {
+            let (bytes, source) = (!bytes & 0xf, Operand::Imm(0));
+            self.out.push(Insn::new(Form::LoadField {
+                dest,
+                bytes,
+                source,
+                shift,
+                clear: false,
+                load_cc: false,
+            })?);
+            return Ok(());
+        }
         let free_bank = source.bank().map_or(Bank::A, Bank::other);
         let (dest, load_cc) = match dest {
             Dest::Discard => (Gpr::new(free_bank, SCRATCH[1]).into(), true),

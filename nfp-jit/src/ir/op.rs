@@ -144,7 +144,8 @@ pub(crate) enum Op {
         offset: i32,
         bytes: u8,
     },
-    /// One read command. Its words are the [`Op::Result`]s that follow it.
+    /// One read command. Its words are the [`Op::Result`]s that follow it. [`crate::opt::addresses`]
+    /// moves its offset, and that of a write, into the address.
     Read {
         space: Space,
         offset: i32,

@@ -21,7 +21,7 @@ pub(super) fn is_sometimes_value(kinds: Kinds) -> bool {
     kinds.may_be(Kinds::MAP_VALUE) && kinds != Kinds::MAP_VALUE
 }
 
-/// The words of map values that an access may touch.
+/// The words of map values that an access may touch. Maps with longer values are refused anyway.
 fn touched_words(
     facts: &SlotFacts,
     base: Reg,
@@ -31,7 +31,7 @@ fn touched_words(
     facts.targets(base).flat_map(move |target| {
         let map = if let Region::MapValue(map) = target.region { Some(map) } else { None };
         let (offset, bytes) = (i64::from(offset), i64::from(bytes));
-        let starts = (target.min..=target.max)
+        let starts = (target.min..=target.max.min(MAX_ARGUMENT_BYTES.into()))
             .filter(move |&start| map.is_some() && target.bits.contains(start as u64));
         let words = starts.flat_map(move |start| (start + offset) / 4..=(start + offset + bytes - 1) / 4);
         words.filter_map(move |word| Some((map?, word)))

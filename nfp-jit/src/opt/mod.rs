@@ -1,5 +1,6 @@
 //! Passes from IR to IR. [`crate::pipeline`] puts them in order.
 
+pub(crate) mod addresses;
 pub(crate) mod chains;
 pub(crate) mod checks;
 pub(crate) mod divide;

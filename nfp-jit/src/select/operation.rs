@@ -29,17 +29,12 @@ impl Selector<'_> {
                 return self.define(value, &multiply::plan(a, b));
             }
             Op::MulHigh | Op::AddHigh | Op::SubHigh => return self.high_word(body, position),
-            Op::Read { offset, order, .. } => {
-                let mut address = inputs;
-                address[0] = self.offset(address[0], offset);
+            Op::Read { order, .. } => {
                 let results = self.results(body, position);
-                return self.push(Kind::Read { order, first: 0 }, &results, &address);
+                return self.push(Kind::Read { order, first: 0 }, &results, &inputs);
             }
-            Op::Write { offset, bytes, order } => {
-                let mut inputs = inputs;
-                inputs[0] = self.offset(inputs[0], offset);
-                let first = self.take_transfers(bytes.div_ceil(4));
-                return self.push(Kind::Write { order, bytes, first }, &[], &inputs);
+            Op::Write { bytes, order, .. } => {
+                Kind::Write { order, bytes, first: self.take_transfers(bytes.div_ceil(4)) }
             }
             Op::AtomicAdd => return self.atomic_add(value, inputs),
             Op::Call(helper) => {
@@ -174,17 +169,6 @@ impl Selector<'_> {
         let low = found.filter(|&at| is_unused(at)).map(|at| body[at]).unwrap_or_else(|| self.temporary());
         (self.fused[low], self.demand[low]) = (true, u32::MAX);
         self.push(kind, &[low, value], &self.inputs(&node.args));
-    }
-
-    fn offset(&mut self, base: Input, offset: i32) -> Input {
-        match base {
-            _ if offset == 0 => base,
-            Input::Const(base) => Input::Const(base.wrapping_add_signed(offset)),
-            _ => {
-                let op = if offset < 0 { AluOp::Sub } else { AluOp::Add };
-                self.compute(Kind::Alu(op), &[base, Input::Const(offset.unsigned_abs())])
-            }
-        }
     }
 
     /// The results of a read or a call, with a stand-in for each that nothing uses.
