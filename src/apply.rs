@@ -15,7 +15,7 @@ use xdpfit_loader::{Interface, Mode};
 use crate::common::options::Format;
 use crate::common::output::{print_json, stdout};
 use crate::common::status::Status;
-use crate::common::terminal::{progress_bar, safe};
+use crate::common::terminal::{progress_bar, safe, warning};
 use crate::device;
 
 const EXAMPLES: &str = r#"The file:
@@ -71,7 +71,16 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         match watch::run(&args.rules, &args.iface, args.mode)? {}
     }
     let wanted = rules_file::read(&args.rules, &mut |_| {})?;
-    let filter = Filter::open(&Interface::find(&args.iface)?)?;
+    let interface = Interface::find(&args.iface)?;
+    let filter = Filter::open(&interface)?;
+    if wanted.has_signature() && interface.mtu() as usize > Filter::SCAN_DEPTH {
+        warning(format_args!(
+            "{} has an MTU of {}, but only the first {} bytes of a payload are searched for the signature",
+            interface.name(),
+            interface.mtu(),
+            Filter::SCAN_DEPTH
+        ));
+    }
     let mut queue = Queue::between(&filter.rules()?, &wanted);
     let added = queue.iter().filter(|change| change.action == Action::Add).count();
     let removed = queue.iter().len() - added;

@@ -125,6 +125,11 @@ impl Interface {
         &self.name
     }
 
+    /// Its MTU.
+    pub fn mtu(&self) -> u32 {
+        self.mtu
+    }
+
     /// Whether the program with this id is attached to it.
     pub fn runs(&self, program_id: u32) -> bool {
         self.program_ids.iter().any(|&(_, id)| id == program_id)

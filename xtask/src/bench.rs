@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: the figures of the docs, as Markdown. Each part is a module.
 
+mod apply;
 mod chart;
 mod code;
 mod tool;
@@ -32,6 +33,8 @@ enum Part {
     Scaling,
     /// The speed and memory of `xdpfit run`
     Simulator,
+    /// The time of `xdpfit apply`, beside `bpftool batch file`; this takes root
+    Apply,
 }
 
 pub(crate) fn measure(args: Args) -> Result<()> {
@@ -43,6 +46,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
             Part::Compile => tool::against_bpftool()?,
             Part::Scaling => tool::scaling()?,
             Part::Simulator => tool::simulator()?,
+            Part::Apply => apply::against_bpftool()?,
         }
     }
     Ok(())

@@ -2,7 +2,6 @@
 
 mod accuracy;
 mod bench;
-mod bench_apply;
 mod corpus;
 mod differential;
 mod ebpf;
@@ -31,8 +30,6 @@ enum Task {
     Differential(differential::Args),
     /// Rebuild the built-in programs from xdp-prog/
     BuildEbpf,
-    /// Time `xdpfit apply` against `bpftool batch file` (as root)
-    BenchApply,
     /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
     Accuracy(accuracy::Args),
     /// Compare the verifier's verdicts, steps and marks with those of the running kernel and of nfp-ref's
@@ -49,7 +46,6 @@ fn main() -> Result<()> {
         Task::Verifier(args) => verifier::compare(args),
         Task::Corpus => corpus::regenerate(),
         Task::Differential(args) => differential::run(args),
-        Task::BenchApply => bench_apply::main(),
         Task::BuildEbpf => ebpf::build(root()),
     }
 }

@@ -4,7 +4,6 @@
 //! one. The maps are the only state: whatever was interrupted can be finished by reading them again.
 
 mod counters;
-#[expect(dead_code, reason = "the program uses the rest")]
 mod layout;
 mod queue;
 mod rule;
@@ -82,6 +81,9 @@ pub struct Filter {
 }
 
 impl Filter {
+    /// How many bytes of a payload are searched for the signature.
+    pub const SCAN_DEPTH: usize = layout::SCAN_DEPTH;
+
     /// Opens the filter that xdpfit has loaded on `interface`.
     pub fn open(interface: &Interface) -> Result<Self, Error> {
         Self::among(interface, &interface.attachments()?)

@@ -211,6 +211,11 @@ impl Rules {
         self.set.is_empty()
     }
 
+    /// Whether payloads are searched.
+    pub fn has_signature(&self) -> bool {
+        self.has_signature
+    }
+
     /// The rules that `other` lacks, in no particular order.
     pub(super) fn without<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Rule> {
         self.set.difference(&other.set).copied()

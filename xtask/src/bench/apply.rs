@@ -1,4 +1,4 @@
-//! `cargo xtask bench-apply`: `xdpfit apply` against `bpftool batch file`, putting the same addresses into the same map.
+//! `xdpfit apply` against `bpftool batch file`, putting the same addresses into the same map.
 
 use std::fmt::Write;
 use std::fs;
@@ -12,23 +12,24 @@ use serde_json::Value;
 use xdpfit_loader::Namespace;
 use xdpfit_testkit::root;
 
-use crate::process::{output, run};
+use super::{print_table, release_binary};
+use crate::process::output;
 use crate::setup;
 
 const ADDRESSES: u32 = 100_000;
 const ROUNDS: usize = 9;
 
-pub(crate) fn main() -> Result<()> {
+pub(crate) fn against_bpftool() -> Result<()> {
     setup::install(&["bpftool"])?;
-    run(Command::new("cargo").args(["build", "--release", "--locked", "--package", "xdpfit"]))?;
+    let binary = release_binary()?;
     let folder = root().join("target/bench-apply");
     fs::create_dir_all(&folder)?;
-    Namespace::new()?.enter(|| measure(&folder))?
+    Namespace::new()?.enter(|| measure(&binary, &folder))?
 }
 
-fn measure(folder: &Path) -> Result<()> {
+fn measure(binary: &Path, folder: &Path) -> Result<()> {
     let xdpfit = |arguments: &[&str]| {
-        let mut command = Command::new(root().join("target/release/xdpfit"));
+        let mut command = Command::new(binary);
         let arguments = arguments.iter().chain(&["--iface", "lo", "--format", "json"]);
         Ok::<Value, anyhow::Error>(serde_json::from_str(&output(
             command.args(arguments).current_dir(folder),
@@ -55,10 +56,11 @@ fn measure(folder: &Path) -> Result<()> {
         }
     }
     let medians = times.map(|mut times| times.select_nth_unstable(ROUNDS / 2).1.as_secs_f64());
-    println!("| {ADDRESSES} addresses | Median of {ROUNDS} | Speed |\n| --- | --: | --: |");
-    for ((name, _), median) in contenders.iter().zip(medians) {
-        println!("| {name} | {:.0} ms | {:.1} |", median * 1e3, medians[0] / median);
-    }
+    let rows = contenders.iter().zip(medians);
+    print_table(
+        &format!("{ADDRESSES} addresses | ms, median of {ROUNDS} | Speed"),
+        rows.map(|((name, _), median)| format!("{name} | {:.0} | {:.1}", median * 1e3, medians[0] / median)),
+    );
     Ok(())
 }
 
