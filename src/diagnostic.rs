@@ -72,10 +72,14 @@ impl Diagnostic {
             .elements(source.unwrap_or_else(|| vec![in_bytecode(&labels, program)]))
             .elements(notes.chain(helps));
 
-        let in_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-        let renderer = if in_colour { Renderer::styled() } else { Renderer::plain() };
-        renderer.render(&[group]) + "\n"
+        renderer().render(&[group]) + "\n"
     }
+}
+
+/// Draws in colour if standard error is a terminal.
+pub(crate) fn renderer() -> Renderer {
+    let in_colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    if in_colour { Renderer::styled() } else { Renderer::plain() }
 }
 
 struct Label<'a> {

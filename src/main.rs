@@ -4,12 +4,14 @@
 #![deny(clippy::print_stdout, clippy::print_stderr)]
 
 mod apply;
+mod asm;
 mod check;
 mod common;
 mod completions;
 mod demo;
 mod device;
 mod diagnostic;
+mod disasm;
 mod explain;
 mod jit;
 mod load;
@@ -58,6 +60,8 @@ enum Command {
     Explain(explain::Args),
     Opt(opt::Args),
     Zext(zext::Args),
+    Asm(asm::Args),
+    Disasm(disasm::Args),
     Load(load::Args),
     Unload(unload::Args),
     Status(status::Args),
@@ -76,6 +80,8 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
         Command::Explain(args) => explain::main(args),
         Command::Opt(args) => opt::main(args),
         Command::Zext(args) => zext::main(args),
+        Command::Asm(args) => asm::main(args),
+        Command::Disasm(args) => disasm::main(args),
         Command::Load(args) => load::main(args),
         Command::Unload(args) => unload::main(args),
         Command::Status(args) => status::main(args),

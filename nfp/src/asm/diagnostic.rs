@@ -45,7 +45,7 @@ pub struct Diagnostic {
     pub severity: Severity,
     /// What is wrong.
     pub message: String,
-    /// The lines involved. The first is the main one, and each is followed by the macro calls, loops and
+    /// The lines involved, if any are. The first is the main one, and each is followed by the macro calls, loops and
     /// inclusions that led to it, innermost first.
     pub excerpts: Vec<Excerpt>,
     /// What to do about it.
@@ -88,6 +88,11 @@ impl Message {
             places: vec![(place, String::new())],
             help: None,
         }
+    }
+
+    /// An error about the program as a whole.
+    pub(super) fn unplaced(text: impl Into<String>) -> Message {
+        Message { places: Vec::new(), ..Message::error(Place::default(), text) }
     }
 
     pub(super) fn warning(place: Place, text: impl Into<String>) -> Message {

@@ -56,27 +56,38 @@ pub struct Assembly {
     pub diagnostics: Vec<Diagnostic>,
 }
 
-/// Assembles `source` for the profile's start address.
+/// Assembles `files`, read one after another as one program, for the profile's start address.
 ///
 /// ```
 /// use xdpfit_nfp::asm::{Source, assemble};
 ///
 /// let text = "br[firmware_done#], defer[1] \n immed[gprA_0, 0x11, <<16]";
 /// let source = Source { name: "pass.uc".to_owned(), text: text.to_owned() };
-/// let assembly = assemble(source, &Default::default(), &mut |_, _| Err("no files here".to_owned()));
+/// let assembly = assemble([source], &Default::default(), &mut |_, _| Err("no files here".to_owned()));
 /// assert_eq!(assembly.image.unwrap().words().len(), 10);
 /// ```
-pub fn assemble(source: Source, profile: &Profile, include: &mut Include) -> Assembly {
+pub fn assemble(
+    files: impl IntoIterator<Item = Source>,
+    profile: &Profile,
+    include: &mut Include,
+) -> Assembly {
     let mut sources = Sources::default();
-    let image = stages(source, profile, include, &mut sources).map_err(|error| sources.report(error)).ok();
+    let image = stages(files.into_iter().collect(), profile, include, &mut sources)
+        .map_err(|error| sources.report(error))
+        .ok();
     Assembly { image: image.filter(|_| !sources.has_errors()), diagnostics: sources.into_diagnostics() }
 }
 
 /// A failure that ends the assembly. Others are reported to [`Sources`], and the stage goes on.
 type Outcome<T> = Result<T, Message>;
 
-fn stages(source: Source, profile: &Profile, include: &mut Include, sources: &mut Sources) -> Outcome<Image> {
-    let lines = preprocess::run(source, include, sources)?;
+fn stages(
+    files: Vec<Source>,
+    profile: &Profile,
+    include: &mut Include,
+    sources: &mut Sources,
+) -> Outcome<Image> {
+    let lines = preprocess::run(files, include, sources)?;
     let (program, drafts, banks) = lower(&lines, profile, sources)?;
     let assignment = allocate::run(&program, &drafts, &banks, sources)?;
     let words =

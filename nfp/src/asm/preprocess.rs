@@ -37,8 +37,8 @@ struct Macro {
     place: Place,
 }
 
-/// The lines that `source` expands to.
-pub(super) fn run(source: Source, include: &mut Include, sources: &mut Sources) -> Outcome<Vec<Line>> {
+/// The lines that `files` expand to.
+pub(super) fn run(files: Vec<Source>, include: &mut Include, sources: &mut Sources) -> Outcome<Vec<Line>> {
     let mut preprocessor = Preprocessor {
         include,
         sources,
@@ -46,7 +46,7 @@ pub(super) fn run(source: Source, include: &mut Include, sources: &mut Sources) 
         macros: FxHashMap::default(),
         output: Vec::new(),
     };
-    preprocessor.file(source, Expansion::default())?;
+    files.into_iter().try_for_each(|file| preprocessor.file(file, Expansion::default()))?;
     Ok(preprocessor.output)
 }
 
@@ -63,9 +63,11 @@ impl Preprocessor<'_, '_> {
     fn file(&mut self, source: Source, expansion: Expansion) -> Outcome<()> {
         let length = source.text.len();
         if length > MAX_FILE_BYTES {
-            let file = self.sources.add(Source { text: String::new(), ..source });
-            let text = format!("a source file may have {} MiB at most", MAX_FILE_BYTES >> 20);
-            return Err(Message::error(Place { file, expansion, ..Place::default() }, text));
+            return Err(Message::unplaced(format!(
+                "{} is larger than the limit of {} MiB",
+                source.name,
+                MAX_FILE_BYTES >> 20
+            )));
         }
         let file = self.sources.add(source);
         self.expander.budget.spend(length / 8, Place { file, expansion, ..Place::default() })?;

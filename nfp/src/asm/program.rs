@@ -117,7 +117,7 @@ impl<'a> Program<'a> {
             return Err(opener.error(format!("this `.{}` has no `.{}`", opener.text, open.closer())));
         }
         if builder.program.statements.is_empty() {
-            return Err(Message::error(Place::default(), "there are no instructions"));
+            return Err(Message::unplaced("there are no instructions"));
         }
         Ok(builder.program)
     }

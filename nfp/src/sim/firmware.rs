@@ -29,6 +29,7 @@ const VECTOR_PATTERN: [u32; VECTOR_WORDS] = [
 /// One packet's stay in the firmware.
 pub(super) struct Firmware<'a> {
     pub(super) profile: &'a Profile,
+    pub(super) kind: ProgramKind,
     pub(super) machine: &'a mut Machine,
     pub(super) memory: &'a mut Memory,
     pub(super) world: &'a mut World,
@@ -61,7 +62,7 @@ impl Firmware<'_> {
     }
 
     /// Takes the verdict, the packet's new bounds and the chosen queue.
-    pub(super) fn exit(&mut self, kind: ProgramKind) -> Result<Verdict, Problem> {
+    pub(super) fn exit(&mut self) -> Result<Verdict, Problem> {
         self.machine.pipeline.enter_firmware(None)?;
         self.take_packet_bounds()?;
         self.memory.check_headroom(self.machine.lowest_start)?;
@@ -72,7 +73,7 @@ impl Firmware<'_> {
                 Some(self.machine.read(abi::PV_QUEUE.into())?.defined_under(0xff).ok_or(undefined)?);
         }
         let result = self.machine.gpr(abi::RESULT).defined().ok_or(Problem::Undefined("the verdict"))?;
-        Ok(match (kind, ExitCode::from_result(result)) {
+        Ok(match (self.kind, ExitCode::from_result(result)) {
             (ProgramKind::Xdp, Some(ExitCode::Abort)) => Verdict::XdpAborted,
             (ProgramKind::Xdp, Some(ExitCode::Drop | ExitCode::Stolen)) => Verdict::XdpDrop,
             (ProgramKind::Xdp, Some(ExitCode::Pass)) => Verdict::XdpPass,
@@ -118,6 +119,9 @@ impl Firmware<'_> {
     pub(super) fn call(&mut self, helper: Helper) -> Result<Address, Problem> {
         self.machine.pipeline.enter_firmware(Some(helper))?;
         self.take_packet_bounds()?;
+        if helper != Helper::Lookup {
+            self.memory.allow_effect()?;
+        }
         let mut call = Call { firmware: self, helper };
         let return_address = call.check_convention()?;
         let result = match helper {

@@ -75,6 +75,9 @@ pub(super) struct Memory {
     arrival: Range<usize>,
     /// The lowest offset written, which may lie in headroom that the packet has yet to grow into.
     lowest_write: usize,
+    pub(super) has_read_past_the_end: bool,
+    /// Set once the path depends on an undefined value: from then on nothing may change.
+    pub(super) is_frozen: bool,
     values: Vec<ValueHandle>,
     value_numbers: FxHashMap<ValueHandle, usize>,
     word_uses: FxHashMap<(MapId, usize), WordUse>,
@@ -84,8 +87,13 @@ impl Memory {
     pub(super) fn receive(&mut self, bounds: Range<usize>, profile: &Profile) {
         self.arrival = bounds.start..bounds.end.min(bounds.start + profile.inline_mtu as usize);
         self.lowest_write = bounds.start;
+        (self.has_read_past_the_end, self.is_frozen) = (false, false);
         self.values.clear();
         self.value_numbers.clear();
+    }
+
+    pub(super) fn allow_effect(&self) -> Result<(), Problem> {
+        if self.is_frozen { Err(Problem::Undefined("whether this happens")) } else { Ok(()) }
     }
 
     /// Checks that every write was to bytes that have been part of the packet.
@@ -161,6 +169,13 @@ impl Memory {
     ) -> Result<(), Problem> {
         let Access { request, place, xfer } = access;
         let registers = xfer..xfer + request.xfers();
+        match (request, place) {
+            (Request::Read { .. }, Place::Buffer(start)) => {
+                self.has_read_past_the_end |= start + request.bytes() > self.arrival.end
+            }
+            (Request::Read { .. }, Place::Value(..)) => {}
+            _ => self.allow_effect()?,
+        }
         match request {
             Request::Read { order, .. } => {
                 let (mut bytes, mut undefined) = ([0; MAX_BYTES], [0xff; MAX_BYTES]);

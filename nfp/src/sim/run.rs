@@ -1,0 +1,282 @@
+//! One packet's path through an image: branches with their defer slots, commands, and swaps.
+
+use xdpfit_world::Verdict;
+
+use super::bits::{Bits, Flags};
+use super::firmware::Firmware;
+use super::machine::Shared;
+use super::memory::Access;
+use super::{Cost, Outcome, Problem, Step};
+use crate::hazard::{Code, Landing};
+use crate::insn::Request;
+use crate::profile::Helper;
+use crate::{Address, Command, Completion, Form, Hazard, StateTest, Trust, Wake};
+
+/// Far more than a verified program needs for a packet, and a fraction of a second.
+const INSTRUCTION_LIMIT: u64 = 20_000_000;
+/// How many branches on bytes past the end of one packet are followed both ways.
+const FORK_LIMIT: u32 = 256;
+
+/// What happens once an instruction's defer slots have run.
+#[derive(Clone, Copy)]
+enum Sequel {
+    FallThrough,
+    Branch(Address),
+    /// It depends on an undefined value whether this branch is taken.
+    Undecided(Address),
+    /// The context swaps out until the signals are raised. A write sends its data only now.
+    Swap {
+        signals: u16,
+        write: Option<Access>,
+        resume: Option<Address>,
+    },
+}
+
+enum Next {
+    Word(usize),
+    Exit(Verdict),
+}
+
+pub(super) struct Run<'a, Observer> {
+    code: &'a Code,
+    trust: Trust,
+    firmware: Firmware<'a>,
+    observer: Observer,
+    cost: Cost,
+    /// The word at which a problem is reported.
+    blamed: usize,
+    /// Commands that the program has yet to wait for, with their signals.
+    in_flight: Vec<(u8, Access)>,
+    forks: u32,
+    /// False on the second way of a fork, which is run only for comparison.
+    is_observed: bool,
+}
+
+impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
+    pub(super) fn new(code: &'a Code, trust: Trust, firmware: Firmware<'a>, observer: Observer) -> Self {
+        let (cost, in_flight) = Default::default();
+        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight, forks: 0, is_observed: true }
+    }
+
+    /// Runs from entry to exit. A problem comes with the word at which it showed.
+    pub(super) fn complete(mut self) -> Result<Outcome, (usize, Problem)> {
+        match self.firmware.enter().and_then(|()| self.until_exit(Next::Word(0))) {
+            Ok(verdict) => Ok(Outcome { verdict, cost: self.cost }),
+            Err(problem) => Err((self.blamed, problem)),
+        }
+    }
+
+    fn until_exit(&mut self, mut next: Next) -> Result<Verdict, Problem> {
+        loop {
+            let mut position = match next {
+                Next::Word(position) => position,
+                Next::Exit(verdict) => return Ok(verdict),
+            };
+            while !self.code.words.get(position).ok_or(Hazard::RunsOffTheEnd)?.controls {
+                self.compute(position)?;
+                position += 1;
+            }
+            next = match self.control(position)? {
+                Sequel::Undecided(target) => Next::Exit(self.fork(position, target)?),
+                sequel => self.follow(position, sequel)?,
+            };
+        }
+    }
+
+    #[inline]
+    fn account(&mut self, position: usize, helper: Option<Helper>, cost: Cost) {
+        self.cost += cost;
+        if self.is_observed {
+            let insn = self.code.words[position].insn;
+            (self.observer)(&Step { word: position, insn, helper, cost, machine: self.firmware.machine });
+        }
+    }
+
+    #[inline]
+    fn post_modify(&mut self, position: usize) {
+        for &reg in &self.code.words[position].post_modified {
+            self.firmware.machine.post_modify(reg);
+        }
+    }
+
+    #[inline]
+    fn compute(&mut self, position: usize) -> Result<(), Problem> {
+        let word = &self.code.words[position];
+        let Firmware { machine, world, profile, .. } = &mut self.firmware;
+        self.blamed = position;
+        machine.pipeline.issue(word)?;
+        machine.compute(&word.insn, world, profile, self.trust)?;
+        self.post_modify(position);
+        self.account(position, None, Cost { instructions: 1, cycles: 1, ..Cost::default() });
+        Ok(())
+    }
+
+    /// Issues a branch, a command or `ctx_arb`.
+    fn control(&mut self, position: usize) -> Result<Sequel, Problem> {
+        let word = &self.code.words[position];
+        self.blamed = position;
+        // Every loop has a branch, so this is the only place that needs the test.
+        if self.cost.instructions > INSTRUCTION_LIMIT {
+            return Err(Problem::Runaway(INSTRUCTION_LIMIT));
+        }
+        self.firmware.machine.pipeline.issue(word)?;
+        let sequel = match word.insn.form() {
+            Form::Command(command) => self.send(command)?,
+            Form::ContextSwap { wake: Wake::All(signals), resume, .. } => {
+                Sequel::Swap { signals, write: None, resume }
+            }
+            Form::ContextSwap { wake: Wake::Voluntary, resume, .. } => {
+                Sequel::Swap { signals: 0, write: None, resume }
+            }
+            Form::ContextSwap { .. } => return Err(Problem::NotModelled("this form of ctx_arb")),
+            form => self.decide(form)?,
+        };
+        self.post_modify(position);
+        Ok(sequel)
+    }
+
+    /// Runs the defer slots of the instruction just issued, and then what it decided.
+    fn follow(&mut self, position: usize, sequel: Sequel) -> Result<Next, Problem> {
+        let form = self.code.words[position].insn.form();
+        let lost_cycles = if let Sequel::FallThrough = sequel { 0 } else { form.lost_cycles() };
+        let cost = Cost {
+            instructions: 1,
+            cycles: 1 + u64::from(lost_cycles),
+            commands: matches!(form, Form::Command(_)).into(),
+            waits: matches!(sequel, Sequel::Swap { signals: 1.., .. }).into(),
+            helper_calls: 0,
+        };
+        self.account(position, None, cost);
+        let after_slots = position + 1 + usize::from(form.defer());
+        (position + 1..after_slots).try_for_each(|slot| self.compute(slot))?;
+        self.blamed = position;
+
+        let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
+        let target = match sequel {
+            Sequel::FallThrough => None,
+            Sequel::Branch(target) | Sequel::Undecided(target) => {
+                machine.pipeline.transfer(lost_cycles);
+                Some(target)
+            }
+            Sequel::Swap { signals, write, resume } => {
+                if let Some(write) = write {
+                    memory.perform(write, machine, world, profile)?;
+                }
+                match signals {
+                    0 => machine.pipeline.transfer(lost_cycles),
+                    _ => machine.pipeline.sleep(signals)?,
+                }
+                machine.shared = Shared::JUNK;
+                self.in_flight.retain(|(signal, _)| signals >> signal & 1 == 0);
+                resume
+            }
+        };
+        target.map_or(Ok(Next::Word(after_slots)), |target| self.land(position, target))
+    }
+
+    fn land(&mut self, branch: usize, mut target: Address) -> Result<Next, Problem> {
+        loop {
+            match self.code.landing(target)? {
+                Landing::Word(word) => return Ok(Next::Word(word)),
+                Landing::Done => return self.firmware.exit().map(Next::Exit),
+                Landing::Helper(helper) => {
+                    target = self.firmware.call(helper)?;
+                    self.account(branch, Some(helper), Cost { helper_calls: 1, ..Cost::default() });
+                }
+            }
+        }
+    }
+
+    /// Tight code tests a header before it checks the packet's length, knowing that a short packet has
+    /// the same fate either way. So once a program has read past the end of its packet, a branch on an
+    /// undefined value is followed both ways, and is an error only if they differ or have any effect.
+    #[cold]
+    fn fork(&mut self, position: usize, target: Address) -> Result<Verdict, Problem> {
+        self.forks += 1;
+        let mut agreed = None;
+        if self.firmware.memory.has_read_past_the_end && self.forks <= FORK_LIMIT {
+            self.firmware.memory.is_frozen = true;
+            let before = (self.firmware.machine.clone(), self.in_flight.clone());
+            let taken = self.fate(position, Sequel::Branch(target));
+            let (cost, was_observed) = (self.cost, std::mem::replace(&mut self.is_observed, false));
+            (*self.firmware.machine, self.in_flight) = before;
+            agreed = taken.filter(|taken| Some(taken) == self.fate(position, Sequel::FallThrough).as_ref());
+            (self.cost, self.is_observed) = (cost, was_observed);
+        }
+        self.blamed = position;
+        agreed.map(|(verdict, ..)| verdict).ok_or(Problem::Undefined("this branch"))
+    }
+
+    /// The verdict, bounds and queue with which one way of a fork ends.
+    fn fate(
+        &mut self,
+        position: usize,
+        sequel: Sequel,
+    ) -> Option<(Verdict, std::ops::Range<usize>, Option<u32>)> {
+        self.firmware.world.queue = None;
+        let verdict = self.follow(position, sequel).and_then(|next| self.until_exit(next)).ok()?;
+        Some((verdict, self.firmware.world.packet.bounds(), self.firmware.world.queue))
+    }
+
+    fn decide(&mut self, form: Form) -> Result<Sequel, Problem> {
+        let machine = &mut *self.firmware.machine;
+        let (taken, target) = match form {
+            Form::Branch { condition, target, .. } => (machine.shared.flags.test(condition), target),
+            Form::BranchBit { source, bit, set, target, .. } => {
+                (machine.read(source.into())?.defined_under(1 << bit).map(|bit| (bit != 0) == set), target)
+            }
+            Form::BranchByte { source, byte, value, equal, target, .. } => {
+                let tested = machine.read(source.into())?.map(|bits| bits >> (8 * byte) & 0xff);
+                ((tested ^ Bits::known(value.into())).is_zero().map(|same| same == equal), target)
+            }
+            Form::Jump { source, base, .. } => {
+                let offset =
+                    machine.read(source.into())?.defined().ok_or(Problem::Undefined("the target"))?;
+                let target = u16::try_from(offset.wrapping_add(base.0.into())).unwrap_or(u16::MAX);
+                (Some(true), Address(target))
+            }
+            Form::BranchState {
+                test: test @ (StateTest::Signal | StateTest::NoSignal),
+                selector,
+                target,
+                ..
+            } => {
+                let raised = machine.pipeline.signals_in_flight() & 1 << selector;
+                machine.pipeline.complete(raised)?;
+                self.in_flight.retain(|&(signal, _)| signal != selector);
+                (Some((raised != 0) == (test == StateTest::Signal)), target)
+            }
+            _ => return Err(Problem::NotModelled("branches on the context or on rings")),
+        };
+        if self.trust == Trust::Settled {
+            machine.shared.flags = Flags { carry: machine.shared.flags.carry, ..Flags::JUNK };
+        }
+        Ok(match taken {
+            Some(true) => Sequel::Branch(target),
+            Some(false) => Sequel::FallThrough,
+            None => Sequel::Undecided(target),
+        })
+    }
+
+    fn send(&mut self, command: Command) -> Result<Sequel, Problem> {
+        let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
+        let access = memory.prepare(command, machine)?;
+        machine.pipeline.send(command, Some(access.request))?;
+        if self.in_flight.iter().any(|(_, earlier)| earlier.conflicts_with(&access)) {
+            return Err(Problem::Unordered);
+        }
+        let waits = matches!(command.completion, Completion::Wait { .. });
+        let write = (waits && !matches!(access.request, Request::Read { .. })).then_some(access);
+        if write.is_none() {
+            memory.perform(access, machine, world, profile)?;
+        }
+        Ok(match command.completion {
+            Completion::Wait { signal, .. } => Sequel::Swap { signals: 1 << signal, write, resume: None },
+            Completion::Signal(signal) => {
+                self.in_flight.push((signal, access));
+                Sequel::FallThrough
+            }
+            Completion::Unsignalled => Sequel::FallThrough,
+        })
+    }
+}
