@@ -62,7 +62,7 @@ pub fn simulate(case: &Case, image: &Image, trust: Trust) -> Result<(Outcome, Co
 }
 
 /// Checks the interpreter, on the program as it is and with its zero-extensions made explicit.
-pub fn check_interpreter(case: &Case, expected: &Outcome) -> Result<Facts, Discrepancy> {
+fn check_interpreter(case: &Case, expected: &Outcome) -> Result<Facts, Discrepancy> {
     judge("the interpreter", case.interpret(Room::KERNEL), expected)?;
     let facts =
         verify(&case.program, &Default::default()).map_err(blame("the verifier", Symptom::Refuses))?;

@@ -49,11 +49,13 @@ pub struct Features {
     pub keys_outside_stack: bool,
     /// Fetch-and-add whose result is unused.
     pub unused_fetch: bool,
+    /// Every atomic operation, on the stack.
+    pub stack_atomics: bool,
     /// Constant `.rodata`.
     pub rodata: bool,
     /// A TC verdict that is not a constant.
     pub variable_tc_verdict: bool,
-    /// What no card can do: stores to map values and global data, and every atomic operation.
+    /// What no card can do: stores to map values and global data, and every atomic operation on them.
     pub host_only: bool,
 }
 
@@ -71,6 +73,7 @@ impl Features {
         narrow_caller_access: false,
         keys_outside_stack: false,
         unused_fetch: false,
+        stack_atomics: false,
         rodata: false,
         variable_tc_verdict: false,
         host_only: false,
@@ -89,8 +92,13 @@ impl Features {
     };
 
     /// What `jit` compiles.
-    pub const JIT: Self =
-        Self { variable_map_offsets: true, rodata: true, variable_tc_verdict: true, ..Self::MENDABLE };
+    pub const JIT: Self = Self {
+        variable_map_offsets: true,
+        stack_atomics: true,
+        rodata: true,
+        variable_tc_verdict: true,
+        ..Self::MENDABLE
+    };
 
     /// What the interpreter runs.
     pub const ALL: Self = Self { host_only: true, ..Self::JIT };

@@ -4,7 +4,6 @@
 
 use std::fmt::Write;
 
-use xdpfit_nfp_jit::{Error, Options, compile};
 use xdpfit_testkit::filetest::{self, FileTest};
 use xdpfit_testkit::{Case, Outcome, differential, root, skip};
 use xdpfit_world::{Entry, Room};
@@ -47,16 +46,7 @@ fn every_engine_matches_the_recordings() {
     each_file(|file, case| {
         let recorded = case.interpret(Room::KERNEL)?;
         file.check(&render(&recorded))?;
-        if !file.input.lines().any(|line| line == ";host-only") {
-            return (0..4)
-                .try_for_each(|seed| differential::check(&case, &recorded, seed))
-                .map_err(|discrepancy| discrepancy.to_string());
-        }
-        let facts = differential::check_interpreter(&case, &recorded)
-            .map_err(|discrepancy| discrepancy.to_string())?;
-        match compile(&case.program, &facts, &Default::default(), &Options::default()) {
-            Err(Error::Unsupported { .. }) => Ok(()),
-            _ => Err("the compiler must refuse what a card cannot do".to_owned()),
-        }
+        let check = |seed| differential::check(&case, &recorded, seed);
+        (0..4).try_for_each(check).map_err(|discrepancy| discrepancy.to_string())
     });
 }

@@ -155,11 +155,13 @@ impl Generator {
     }
 
     pub(super) fn atomic(&mut self) -> Option<()> {
-        if !self.features.host_only || self.one_in(4) {
+        if !self.features.stack_atomics || self.one_in(3) {
             return self.span(|_, span| span.region == Region::Counters).map(|span| self.count(span));
         }
         // The kernel refuses an atomic at a variable offset in the stack, which only R10 is sure not to have.
-        let span = self.span(|_, span| span.base == Reg::R10 || span.region == Region::Value)?;
+        let span = self.span(|this, span| {
+            span.base == Reg::R10 || span.region == Region::Value && this.is_writable(span)
+        })?;
         let (width, op, src) = (self.width(), self.pick(&AtomicOp::ALL), self.scalar());
         let bytes = width.size().bytes() as i32;
         let offset = (span.start + bytes * self.rng.i32(0..span.length / bytes)) as i16;
