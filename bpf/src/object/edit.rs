@@ -204,6 +204,7 @@ impl<'a> File<'a> {
         let table = sections.add();
         (table.name, table.sh_type, table.sh_flags) = (name.into(), elf::SHT_REL, elf::SHF_INFO_LINK.into());
         (table.sh_link_section, table.sh_info_section, table.sh_addralign) = (symbols, Some(target), 8);
+        table.sh_entsize = size_of::<elf::Rel64<LE>>() as u64;
         table.data = SectionData::Relocation(relocations);
     }
 
