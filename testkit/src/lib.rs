@@ -12,6 +12,8 @@ pub mod filetest;
 mod generate;
 pub mod mutants;
 pub mod nfp_ref;
+#[cfg(feature = "compiler")]
+pub mod rewritten;
 mod shrink;
 pub mod skip;
 

@@ -3,6 +3,7 @@
 mod apply;
 mod chart;
 mod code;
+mod opt;
 mod tool;
 
 use std::path::PathBuf;
@@ -33,6 +34,8 @@ enum Part {
     Scaling,
     /// The speed and memory of `xdpfit run`
     Simulator,
+    /// What `xdpfit opt` saves, by the real driver's count, and the time that it takes
+    Opt,
     /// The time of `xdpfit apply`, beside `bpftool batch file`; this takes root
     Apply,
 }
@@ -45,6 +48,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
             Part::Passes => code::passes()?,
             Part::Compile => tool::against_bpftool()?,
             Part::Scaling => tool::scaling()?,
+            Part::Opt => opt::against_originals()?,
             Part::Simulator => tool::simulator()?,
             Part::Apply => apply::against_bpftool()?,
         }

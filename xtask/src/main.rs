@@ -6,6 +6,7 @@ mod corpus;
 mod differential;
 mod ebpf;
 mod process;
+mod rewrites;
 mod setup;
 mod test;
 mod verifier;
@@ -28,6 +29,8 @@ enum Task {
     Corpus,
     /// Compare the kernel, the interpreter and the compiler on generated programs
     Differential(differential::Args),
+    /// Compare generated programs with what `xdpfit opt` makes of them
+    Rewrites(rewrites::Args),
     /// Rebuild the built-in programs from xdp-prog/
     BuildEbpf,
     /// Compare the verdicts and sizes of `xdpfit check` with the real driver's
@@ -44,6 +47,7 @@ fn main() -> Result<()> {
         Task::Accuracy(args) => accuracy::measure(args),
         Task::Bench(args) => bench::measure(args),
         Task::Verifier(args) => verifier::compare(args),
+        Task::Rewrites(args) => rewrites::run(args),
         Task::Corpus => corpus::regenerate(),
         Task::Differential(args) => differential::run(args),
         Task::BuildEbpf => ebpf::build(root()),
