@@ -15,7 +15,6 @@ use xdpfit_verifier_sim::verify;
 
 use super::code::{steady_instructions, v3_corpus};
 use super::{geometric_mean, print_table, release_binary};
-use crate::process::run;
 use crate::setup;
 
 /// Times commands in a scratch folder. A command is a line of words, in which `xdpfit` is the release build.
@@ -50,25 +49,25 @@ impl Stopwatch {
     /// The mean CPU time and the median wall time of `runs` runs, which must end with `status`.
     fn measure(&self, command: &str, runs: u32, status: i32) -> Result<Usage> {
         // bpftool must pin what it loads. It does so in a file system that only it can see.
-        let shell = |script: &str| {
-            let mut shell = Command::new(if command.starts_with("bpftool") { "unshare" } else { "sh" });
-            if command.starts_with("bpftool") {
-                shell.args([
-                    "--mount",
-                    "sh",
-                    "-c",
-                    &format!("mkdir -p pins && mount -t bpf bpf pins && {script}"),
-                ]);
-            } else {
-                shell.args(["-c", &format!("PATH=.:$PATH {script}")]);
-            }
-            shell.current_dir(self.folder.path()).stdout(Stdio::null()).stderr(Stdio::null());
-            shell
+        let (shell, preamble): (&[&str], _) = if command.starts_with("bpftool") {
+            (&["unshare", "--mount", "sh"], "mkdir -p pins && mount -t bpf bpf pins &&")
+        } else {
+            (&["sh"], "PATH=.:$PATH")
         };
-        let ended = shell(&format!("/usr/bin/time --quiet --format %M --output peak {command}")).status()?;
-        ensure!(ended.code() == Some(status), "`{command}` ended with {ended}");
+        let run = |script: String, status| {
+            let mut process = Command::new(shell[0]);
+            process.args(&shell[1..]).args(["-c", &format!("{preamble} {script}")]);
+            let output = process.current_dir(self.folder.path()).stdout(Stdio::null()).output()?;
+            ensure!(
+                output.status.code() == Some(status),
+                "`{script}`: {}",
+                String::from_utf8_lossy(&output.stderr)
+            );
+            Ok(())
+        };
+        run(format!("/usr/bin/time --quiet --format %M --output peak {command}"), status)?;
         let options = format!("--shell none --ignore-failure --runs {runs} --prepare 'rm -f pins/program'");
-        run(&mut shell(&format!("hyperfine {options} --export-json times '{command}'")))?;
+        run(format!("hyperfine {options} --export-json times '{command}'"), 0)?;
 
         let read = |name| fs::read_to_string(self.folder.path().join(name));
         let times: serde_json::Value = serde_json::from_str(&read("times")?)?;
