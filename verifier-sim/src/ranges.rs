@@ -49,7 +49,7 @@ impl Ranges {
     pub fn before(&self, slot: Slot, reg: Reg) -> Scalar {
         self.before
             .get(&slot)
-            .and_then(|regs| regs[reg.index()].aligned().reconciled(KERNEL))
+            .and_then(|regs| regs[reg.index()].aligned().reconciled())
             .unwrap_or(Scalar::UNKNOWN)
     }
 }
@@ -172,18 +172,18 @@ impl Values {
         let result = match insn {
             Insn::Alu { width, op, dst, src } => Some(arithmetic(op, width, reg(dst), &self.operand(src))),
             Insn::Neg { width, dst } => reg(dst).negate(width, KERNEL),
-            Insn::MovSx { width, from, src, .. } => Some(reg(src).sign_extend(from, width, KERNEL)),
+            Insn::MovSx { width, from, src, .. } => Some(reg(src).sign_extend(from, width)),
             Insn::Swap { order, size, dst } => reg(dst).swap(order, size, KERNEL),
             Insn::LoadImm64 { value, .. } => Some(Scalar::constant(value)),
             Insn::Load { size, signed: true, base, offset, .. } => {
-                Some(self.load(known, size, base, offset).sign_extend(size, Width::W64, KERNEL))
+                Some(self.load(known, size, base, offset).sign_extend(size, Width::W64))
             }
             // A 32-bit field of the context may turn out to be a pointer.
             Insn::Load { size, base, offset, .. } => (size == Size::Double
                 || facts.is_narrow_definition(slot))
             .then(|| self.load(known, size, base, offset)),
             Insn::Store { size, base, offset, src } => {
-                let stored = self.operand(src).truncate(size, KERNEL);
+                let stored = self.operand(src).truncate(size);
                 self.forget_stack(known, base, offset, size.bytes());
                 self.stack
                     .extend(known.exact_stack_address(base, offset).map(|place| (place, (size, stored))));
@@ -214,7 +214,7 @@ impl Values {
 
     fn load(&self, known: &SlotFacts, size: Size, base: Reg, offset: i16) -> Scalar {
         match known.exact_stack_address(base, offset).and_then(|place| self.stack.get(&place)) {
-            Some((stored, set)) if size <= *stored => set.truncate(size, KERNEL),
+            Some((stored, set)) if size <= *stored => set.truncate(size),
             _ => Scalar::of_size(size),
         }
     }
@@ -232,7 +232,7 @@ impl Values {
 fn arithmetic(op: AluOp, width: Width, left: &Scalar, right: &Scalar) -> Scalar {
     left.apply(op, width, right, KERNEL).unwrap_or_else(|| {
         let size = width.size();
-        let (left, right) = (left.truncate(size, KERNEL), right.truncate(size, KERNEL));
+        let (left, right) = (left.truncate(size), right.truncate(size));
         let max = match op {
             AluOp::Mod if right.umin() > 0 => left.umax().min(right.umax() - 1),
             AluOp::Div | AluOp::Mod | AluOp::Rsh => left.umax(),

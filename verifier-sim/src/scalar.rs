@@ -2,7 +2,7 @@
 //! and of its low half, each both signed and unsigned.
 //!
 //! No one description implies the others, so after each operation they exchange what they know
-//! ([`Scalar::reconciled`]). The operations are as precise as those of the chosen [`Kernel`] and on purpose
+//! ([`Scalar::reconciled`]). The operations are as precise as those of the chosen [`Kernel`](crate::Kernel) and on purpose
 //! no more so, because the verdict and the driver's choice of code both depend on them.
 
 mod arithmetic;
@@ -20,7 +20,6 @@ pub(crate) use compare::Outcomes;
 pub(crate) use interval::{Interval, View};
 pub use known_bits::KnownBits;
 
-use crate::Kernel;
 use interval::Wrapped;
 
 /// A set of 64-bit numbers that is never empty.
@@ -76,7 +75,7 @@ impl Scalar {
 
     /// The numbers that `view` reads as one of `interval`.
     pub(crate) fn between(view: View, interval: Interval) -> Self {
-        Self::derive(Kernel::Latest, KnownBits::UNKNOWN, [(view, Some(interval))])
+        Self::derive(KnownBits::UNKNOWN, [(view, Some(interval))])
     }
 
     /// The bits that all the numbers share.
@@ -111,7 +110,7 @@ impl Scalar {
 
     /// The low halves, zero-extended.
     pub fn low_half(&self) -> Self {
-        self.truncate(Size::Word, Kernel::Latest)
+        self.truncate(Size::Word)
     }
 
     /// Whether `value` is one of the numbers.
@@ -217,28 +216,24 @@ impl Scalar {
     }
 
     /// The numbers with these bits, and within whichever bounds are given.
-    fn derive(
-        kernel: Kernel,
-        bits: KnownBits,
-        bounds: impl IntoIterator<Item = (View, Option<Interval>)>,
-    ) -> Self {
+    fn derive(bits: KnownBits, bounds: impl IntoIterator<Item = (View, Option<Interval>)>) -> Self {
         let mut result = Self { bits, ..Self::UNKNOWN };
         let possible = bounds.into_iter().all(|(view, interval)| {
             interval.is_none_or(|interval| result.restrict(view, interval).is_some())
         });
         // Only the operands of an impossible path contradict each other, and there any result will do.
-        result.reconciled(kernel).filter(|_| possible).unwrap_or(Self::UNKNOWN)
+        result.reconciled().filter(|_| possible).unwrap_or(Self::UNKNOWN)
     }
 
     /// Tightens each description by the others. `None` if they contradict each other.
-    pub(crate) fn reconciled(mut self, kernel: Kernel) -> Option<Self> {
+    pub(crate) fn reconciled(mut self) -> Option<Self> {
         self.bounds_from_bits()?;
         if let Some(value) = self.as_constant() {
             return Some(Self::constant(value));
         }
-        for _ in 0..if kernel == Kernel::Linux6_12 { 2 } else { 3 } {
+        for _ in 0..3 {
             let before = self;
-            self.bounds_from_bounds(kernel)?;
+            self.bounds_from_bounds()?;
             if self == before {
                 break;
             }
@@ -262,15 +257,15 @@ impl Scalar {
     }
 
     #[inline]
-    fn bounds_from_bounds(&mut self, kernel: Kernel) -> Option<()> {
+    fn bounds_from_bounds(&mut self) -> Option<()> {
         for wide in [View::U64, View::S64] {
-            self.carry_over(wide, View::U32, kernel)?;
-            self.carry_over(wide, View::S32, kernel)?;
+            self.carry_over(wide, View::U32)?;
+            self.carry_over(wide, View::S32)?;
         }
-        self.carry_over(View::U32, View::S32, kernel)?;
-        self.carry_over(View::S32, View::U32, kernel)?;
-        self.carry_over(View::U64, View::S64, kernel)?;
-        self.carry_over(View::S64, View::U64, kernel)?;
+        self.carry_over(View::U32, View::S32)?;
+        self.carry_over(View::S32, View::U32)?;
+        self.carry_over(View::U64, View::S64)?;
+        self.carry_over(View::S64, View::U64)?;
 
         // The extremes of the whole register must have low halves that are possible.
         let low = self.bounds(View::U32);
@@ -288,10 +283,10 @@ impl Scalar {
 
     /// Restricts the view `to` by the bounds of the view `from`, which is at least as wide.
     #[inline]
-    fn carry_over(&mut self, from: View, to: View, kernel: Kernel) -> Option<()> {
+    fn carry_over(&mut self, from: View, to: View) -> Option<()> {
         match self.bounds(from).wrapped(to) {
             Wrapped::Whole(interval) => self.restrict(to, interval),
-            Wrapped::Split(..) if kernel == Kernel::Linux6_12 => Some(()),
+            Wrapped::Split(..) if from.size != to.size => Some(()),
             Wrapped::Split(low, high) => {
                 let pieces = [low, high].into_iter().filter_map(|piece| piece.meet(self.bounds(to)));
                 self.restrict(to, pieces.reduce(Interval::join)?)

@@ -21,7 +21,7 @@ impl Scalar {
         }
         let operation = Operation { op, size, left: self, right: other, kernel };
         let bounds = View::within(size).iter().map(|&view| (view, operation.bounds(view)));
-        Some(Self::derive(kernel, operation.bits().truncate(size), bounds))
+        Some(Self::derive(operation.bits().truncate(size), bounds))
     }
 
     /// The results of `-self`, or `None` as for [`Self::apply`].
@@ -33,37 +33,33 @@ impl Scalar {
     pub(crate) fn swap(&self, order: ByteOrder, size: Size, kernel: Kernel) -> Option<Self> {
         match (kernel, order) {
             (Kernel::Linux6_12, _) => None,
-            (_, ByteOrder::Little) => Some(self.truncate(size, kernel)),
-            _ => Some(Self::derive(kernel, self.bits.map(|bits| order.apply(size, bits)), [])),
+            (_, ByteOrder::Little) => Some(self.truncate(size)),
+            _ => Some(Self::derive(self.bits.map(|bits| order.apply(size, bits)), [])),
         }
     }
 
     /// The low `size` of the numbers, zero-extended.
-    pub(crate) fn truncate(&self, size: Size, kernel: Kernel) -> Self {
+    pub(crate) fn truncate(&self, size: Size) -> Self {
         if self.fits(size) {
             return *self;
         }
         let bits = self.bits.truncate(size);
         if size == Size::Word {
-            return Self::derive(kernel, bits, View::within(size).iter().map(|&v| (v, Some(self.bounds(v)))));
+            return Self::derive(bits, View::within(size).iter().map(|&v| (v, Some(self.bounds(v)))));
         }
-        Self::derive(
-            kernel,
-            bits,
-            [(View::U64, self.bounds(View::U64).wrapped(View::unsigned(size)).whole())],
-        )
+        Self::derive(bits, [(View::U64, self.bounds(View::U64).wrapped(View::unsigned(size)).whole())])
     }
 
     /// The low `from` of the numbers, sign-extended to `width`.
-    pub(crate) fn sign_extend(&self, from: Size, width: Width, kernel: Kernel) -> Self {
+    pub(crate) fn sign_extend(&self, from: Size, width: Width) -> Self {
         let (view, narrow) = (View::signed(width.size()), View::signed(from));
-        if let Some(value) = self.constant_in(from) {
+        if let Some(value) = self.constant_in(width.size()) {
             return Self::constant(width.size().truncate(from.sign_extend(value) as u64));
         }
         let one_sign = |interval: &Interval| interval.min >= 0 || interval.max < 0;
         let interval = self.bounds(view).wrapped(narrow).whole().filter(one_sign);
         let bounds = [(view, interval.or(Some(narrow.everything())))];
-        Self::derive(kernel, KnownBits::UNKNOWN.truncate(width.size()), bounds)
+        Self::derive(KnownBits::UNKNOWN.truncate(width.size()), bounds)
     }
 }
 
@@ -118,7 +114,10 @@ impl Operation<'_> {
             AluOp::Mul => left.times(right)?.fitting(view),
             AluOp::And if !view.signed => Some(Interval::new(0, left.max.min(right.max))),
             AluOp::Or if !view.signed => Some(Interval::new(left.min.max(right.min), everything.max)),
-            AluOp::Lsh if view == View::S64 && amount == 32 => Some(self.low_half_shifted_up()),
+            // The first half of how compilers sign-extend before cpu v4: `r <<= 32; r s>>= 32`.
+            AluOp::Lsh if view == View::S64 && amount == 32 => {
+                Some(self.left.bounds(View::S32).map(|low| low << 32))
+            }
             AluOp::Lsh if !view.signed && amount < view.size.bits().into() => {
                 let shifted = left.map(|bound| bound << amount);
                 (shifted.max <= 1 << (view.size.bits() - 1)).then_some(shifted)
@@ -136,19 +135,6 @@ impl Operation<'_> {
     /// Linux 6.12 gives up on any overflow. Later ones see that bounds which both wrap keep their order.
     fn after_overflow(&self, view: View, exact: Interval) -> Option<Interval> {
         if self.kernel == Kernel::Linux6_12 { exact.fitting(view) } else { exact.wrapped(view).whole() }
-    }
-
-    /// The first half of how compilers sign-extend before cpu v4: `r <<= 32; r s>>= 32`.
-    fn low_half_shifted_up(&self) -> Interval {
-        let (shifted, everything) =
-            (self.left.bounds(View::S32).map(|low| low << 32), View::S64.everything());
-        match self.kernel {
-            Kernel::Linux6_12 => Interval::new(
-                if shifted.min >= 0 { shifted.min } else { everything.min },
-                if shifted.max >= 0 { shifted.max } else { everything.max },
-            ),
-            _ => shifted,
-        }
     }
 
     fn divide(&self, dividend: Interval, divisor: i128) -> Option<Interval> {

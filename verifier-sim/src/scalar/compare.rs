@@ -27,14 +27,19 @@ impl Scalar {
         let side = |holds| {
             let mut operands = [*self, *other];
             assume(&mut operands, cond, holds, size)?;
-            Some([operands[0].reconciled(kernel)?, operands[1].reconciled(kernel)?])
+            Some([operands[0].reconciled()?, operands[1].reconciled()?])
         };
         let (holds, fails) = (side(true), side(false));
-        // Linux 6.12 walks a side even if the operands turn out to contradict it.
+        // Linux 6.12 walks a side even if the operands turn out to contradict it, and trusts only their bits.
         if kernel == Kernel::Linux6_12 || holds.is_none() && fails.is_none() {
-            return Outcomes { holds: holds.or(unchanged), fails: fails.or(unchanged) };
+            let doubtful = Some([self.without_bounds(), other.without_bounds()]);
+            return Outcomes { holds: holds.or(doubtful), fails: fails.or(doubtful) };
         }
         Outcomes { holds, fails }
+    }
+
+    pub(crate) fn without_bounds(&self) -> Self {
+        if self.as_constant().is_some() { *self } else { Self { bits: self.bits, ..Self::UNKNOWN } }
     }
 
     /// The result of the comparison, if the bounds or bits show it at a glance.
@@ -104,7 +109,11 @@ fn assume_unequal(value: &mut Scalar, other: &Scalar, size: Size) -> Option<()> 
 
 fn assume_test(value: &mut Scalar, mask: &Scalar, any_set: bool, size: Size) -> Option<()> {
     match mask.constant_in(size) {
-        Some(mask) if !any_set => value.restrict_bits(KnownBits::new(0, !mask)),
+        // Linux forgets the bounds here, in case the new bits contradict them.
+        Some(mask) if !any_set => {
+            *value = value.without_bounds();
+            value.restrict_bits(KnownBits::new(0, !mask))
+        }
         Some(mask) if mask.is_power_of_two() => value.restrict_bits(KnownBits::new(mask, !mask)),
         _ => Some(()),
     }

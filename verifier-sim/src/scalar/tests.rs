@@ -9,7 +9,7 @@ use crate::Kernel;
 const ROUNDS: u64 = 4000;
 
 /// A few numbers, mostly close to each other and to where something wraps, and a set that covers them.
-fn sample(rng: &mut Rng, kernel: Kernel) -> (Scalar, Vec<u64>) {
+fn sample(rng: &mut Rng) -> (Scalar, Vec<u64>) {
     let edges = [0, 1 << 7, 1 << 8, 1 << 15, 1 << 16, 1 << 31, 1 << 32, 3 << 31, 1 << 63, u64::MAX << 31];
     let centre =
         if rng.u8(..8) == 0 { rng.u64(..) } else { edges[rng.usize(..edges.len()) * rng.usize(..2)] };
@@ -24,14 +24,14 @@ fn sample(rng: &mut Rng, kernel: Kernel) -> (Scalar, Vec<u64>) {
         )
         .collect();
     let joined = members.iter().map(|&member| Scalar::constant(member)).reduce(|a, b| a.join(&b)).unwrap();
-    (joined.reconciled(kernel).expect("a set with members is not empty"), members)
+    (joined.reconciled().expect("a set with members is not empty"), members)
 }
 
 fn for_each_case(check: impl Fn(Kernel, Width, [&Scalar; 2], [u64; 2])) {
     for seed in 0..ROUNDS {
         let rng = &mut Rng::with_seed(seed);
         let kernel = if rng.bool() { Kernel::Linux6_12 } else { Kernel::Latest };
-        let ((left, lefts), (right, rights)) = (sample(rng, kernel), sample(rng, kernel));
+        let ((left, lefts), (right, rights)) = (sample(rng), sample(rng));
         for width in [Width::W32, Width::W64] {
             for (&x, &y) in lefts.iter().flat_map(|x| rights.iter().map(move |y| (x, y))) {
                 check(kernel, width, [&left, &right], [x, y]);
@@ -56,14 +56,14 @@ fn unary_operations_cover_their_results() {
         let negated = set.negate(width, kernel).unwrap_or(Scalar::UNKNOWN);
         assert!(negated.contains(AluOp::Sub.apply(width, 0, x)), "-{x:#x}");
         for size in Size::ALL {
-            assert!(set.truncate(size, kernel).contains(size.truncate(x)), "{size:?} of {x:#x}");
+            assert!(set.truncate(size).contains(size.truncate(x)), "{size:?} of {x:#x}");
             for order in [ByteOrder::Little, ByteOrder::Big] {
                 let swapped = set.swap(order, size, kernel).unwrap_or(Scalar::UNKNOWN);
                 assert!(swapped.contains(order.apply(size, x)), "{order:?} {size:?} of {x:#x}");
             }
             if size < width.size() {
                 let extended = width.size().truncate(size.sign_extend(x) as u64);
-                assert!(set.sign_extend(size, width, kernel).contains(extended), "signed {size:?} of {x:#x}");
+                assert!(set.sign_extend(size, width).contains(extended), "signed {size:?} of {x:#x}");
             }
         }
     });

@@ -1,9 +1,10 @@
 //! Moves and arithmetic, on numbers and on pointers.
 
-use xdpfit_bpf::{AluOp, ByteOrder, Operand, Reg, Size, Width};
+use xdpfit_bpf::{AluOp, ByteOrder, Cond, Operand, Reg, Size, Width};
 
 use super::Walk;
 use super::state::{Cell, Link};
+use crate::scalar::{Interval, View};
 use crate::value::Reach;
 use crate::{Cause, Kernel, Pointer, Reason, Refusal, Region, Scalar, Value};
 
@@ -23,13 +24,18 @@ impl Walk<'_> {
             return Ok(());
         }
         let right = self.read_operand(src, width)?;
-        let left = self.read(dst, width)?;
+        let mut left = self.read(dst, width)?;
         match src {
             Operand::Imm(0) if op.is_division() => return Err(self.refuse(Reason::DivisionByZero)),
             Operand::Imm(amount) if op.is_shift() && amount as u32 >= width.bits() => {
                 return Err(self.refuse(Reason::ShiftOutOfRange { bits: width.bits(), amount }));
             }
             _ => {}
+        }
+        if matches!(op, AluOp::And | AluOp::Or)
+            && right.value.scalar().and_then(Scalar::as_constant).is_some()
+        {
+            self.split_on_sign_mask(dst, &mut left)?;
         }
         let result = match (&left.value, &right.value, src) {
             (Value::Scalar(left_set), Value::Scalar(right_set), _) => Cell {
@@ -50,11 +56,25 @@ impl Walk<'_> {
         Ok(())
     }
 
+    /// Compilers select between 0 and a constant by masking it with a number that is 0 or -1, and bounds
+    /// cannot describe the result. So `cell`, from `reg`, goes on as -1, and another path starts with 0.
+    fn split_on_sign_mask(&mut self, reg: Reg, cell: &mut Cell) -> Result<(), Refusal> {
+        let Value::Scalar(set) = &mut cell.value else { return Ok(()) };
+        let is_mask = |width: &Width| set.bounds(View::signed(width.size())) == Interval::new(-1, 0);
+        let Some(width) = [Width::W64, Width::W32].into_iter().find(is_mask) else { return Ok(()) };
+        let outcomes = set.compare(Cond::Eq, width, &Scalar::ZERO, self.kernel);
+        let (Some([zero, _]), Some([ones, _])) = (outcomes.holds, outcomes.fails) else { return Ok(()) };
+        let mut other = self.state.clone();
+        other.regs[reg.index()].value = Value::Scalar(zero);
+        *set = ones;
+        self.postpone(other)
+    }
+
     /// The low `size` of `src`, zero-extended. If nothing is cut off, the copy is linked to the original.
     fn copy(&mut self, src: Operand, size: Size) -> Result<Cell, Refusal> {
         let mut cell = self.read_for_copy(src, size)?;
         match &mut cell.value {
-            Value::Scalar(set) => *set = set.truncate(size, self.kernel),
+            Value::Scalar(set) => *set = set.truncate(size),
             _ if size == Size::Double => {}
             _ => cell = self.lost_pointer(Scalar::of_size(size), Cause::NarrowCopy),
         }
@@ -133,7 +153,7 @@ impl Walk<'_> {
         match &mut cell.value {
             Value::Scalar(set) => {
                 cell.link = if set.umax() >> (from.bits() - 1) == 0 { self.share_link(src) } else { None };
-                *set = set.sign_extend(from, width, self.kernel);
+                *set = set.sign_extend(from, width);
             }
             _ => cell = self.lost_pointer(Scalar::of_size(width.size()), Cause::NarrowCopy),
         }

@@ -95,12 +95,18 @@ impl Walk<'_> {
     }
 
     fn compare_numbers(&self, test: &Test, left: &Scalar, right: &Scalar) -> Outcomes {
-        let is_reflexive = test.right_reg == Some(test.left_reg) && self.kernel != Kernel::Linux6_12;
-        if is_reflexive && test.cond != Cond::Set {
-            let (unchanged, holds) = (Some([*left, *right]), test.cond.holds(test.width, 0, 0));
-            return Outcomes { holds: unchanged.filter(|_| holds), fails: unchanged.filter(|_| !holds) };
+        let outcomes = left.compare(test.cond, test.width, right, self.kernel);
+        if test.right_reg != Some(test.left_reg) {
+            return outcomes;
         }
-        left.compare(test.cond, test.width, right, self.kernel)
+        // A register that is compared with itself is both operands at once.
+        let side = |operands: Option<[Scalar; 2]>, holds| {
+            let is_possible = test.cond == Cond::Set || test.cond.holds(test.width, 0, 0) == holds;
+            let [left, right] = operands.filter(|_| is_possible || self.kernel == Kernel::Linux6_12)?;
+            let both = left.compare(Cond::Eq, test.width, &right, self.kernel).holds;
+            both.or(Some([left.without_bounds(); 2]))
+        };
+        Outcomes { holds: side(outcomes.holds, true), fails: side(outcomes.fails, false) }
     }
 
     /// Makes the operands and all their linked copies depend on each other, and says where the copies are.
@@ -137,10 +143,14 @@ impl Walk<'_> {
 
 /// Gives the operands of `test`, and their copies at `linked`, the values that one side leaves them.
 fn narrow(state: &mut State, test: &Test, [left, right]: [Scalar; 2], linked: &[Location], kernel: Kernel) {
-    let operands = [test.right_reg.map(|reg| (reg, right)), Some((test.left_reg, left))];
-    for (reg, set) in operands.into_iter().flatten() {
-        state.regs[reg.index()].value = Value::Scalar(set);
-        let Some(known) = state.regs[reg.index()].link else { continue };
+    state.regs[test.left_reg.index()].value = Value::Scalar(left);
+    if let Some(reg) = test.right_reg {
+        state.regs[reg.index()].value = Value::Scalar(right);
+    }
+    for reg in test.right_reg.into_iter().chain([test.left_reg]) {
+        let Cell { value: Value::Scalar(set), link: Some(known), .. } = state.regs[reg.index()] else {
+            continue;
+        };
         for &location in linked {
             if let Some(copy) = state.cell_mut(location)
                 && let Some(link) = copy.link.filter(|link| link.id == known.id)

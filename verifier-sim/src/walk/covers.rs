@@ -8,7 +8,7 @@ use super::stack::StackSlot;
 use super::state::{Cell, Link, State};
 use crate::location::Location;
 use crate::value::Reach;
-use crate::{Kernel, Pointer, Region, Scalar, StackByte, Value};
+use crate::{Pointer, Region, Scalar, StackByte, Value};
 
 /// How much the states may differ.
 #[derive(Clone, Copy)]
@@ -22,15 +22,14 @@ pub(super) enum Tolerance<'a> {
 }
 
 /// Whether `old` covers `new`, which is at the same instruction.
-pub(super) fn covers(old: &State, new: &State, tolerance: Tolerance<'_>, kernel: Kernel) -> bool {
+pub(super) fn covers(old: &State, new: &State, tolerance: Tolerance<'_>) -> bool {
     old.frames.len() == new.frames.len()
         && old.frames.iter().zip(&new.frames).all(|(old, new)| old.context == new.context)
-        && Comparison { tolerance, kernel, ids: SmallVec::new() }.states(old, new)
+        && Comparison { tolerance, ids: SmallVec::new() }.states(old, new)
 }
 
 struct Comparison<'a> {
     tolerance: Tolerance<'a>,
-    kernel: Kernel,
     /// The ids of the old state, each with its partner in the new. A number without one has `None`.
     ids: SmallVec<[(Option<u32>, Option<u32>); 16]>,
 }
@@ -96,8 +95,7 @@ impl Comparison<'_> {
         }
         let addend = |link: Option<Link>| link.and_then(|link| link.addend);
         let id = |link: Option<Link>| link.map(|link| link.id);
-        // Linux 6.12 also refuses links that only the new state has, though they do no harm.
-        let needs_no_link = old.1.is_none() && self.kernel != Kernel::Linux6_12 && !self.is_exact();
+        let needs_no_link = old.1.is_none() && !self.is_exact();
         self.sets(old.0, new.0)
             && (needs_no_link || addend(old.1) == addend(new.1) && self.pair_ids(id(old.1), id(new.1)))
     }

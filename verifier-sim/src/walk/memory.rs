@@ -60,15 +60,7 @@ impl<'a> Walk<'a> {
         offset: i16,
     ) -> Result<(), Refusal> {
         let span = self.address(base, offset, size)?;
-        let mut cell = self.read_memory(&span, size)?;
-        match &mut cell.value {
-            Value::Scalar(set) if signed => {
-                cell.link.take_if(|_| set.umax() >> (size.bits() - 1) != 0);
-                *set = set.sign_extend(size, Width::W64, self.kernel);
-            }
-            Value::Pointer(_) if signed => return Err(self.bad_field(&span, false)),
-            _ => {}
-        }
+        let cell = self.read_memory(&span, size, signed)?;
         // The 32-bit fields of a context that hold addresses are really loaded whole.
         let is_whole = signed || cell.value.pointer().is_some();
         self.define(dst, if is_whole { Width::W64 } else { width_of(size) }, cell);
@@ -103,7 +95,7 @@ impl<'a> Walk<'a> {
             return Err(self.refuse(Reason::AtomicRegion(region)));
         }
         self.check_alignment(&span)?;
-        let old = self.read_memory(&span, width.size())?;
+        let old = self.read_memory(&span, width.size(), false)?;
         match region {
             Region::Stack { depth, .. } => self.store_to_stack(depth, &span, width.size(), None)?,
             _ => self.check_bounds(&span, Access::Write)?,
@@ -141,9 +133,10 @@ impl<'a> Walk<'a> {
         if span.is_aligned() { Ok(()) } else { Err(self.refuse(reason)) }
     }
 
-    fn read_memory(&mut self, span: &Span, size: Size) -> Result<Cell, Refusal> {
+    /// What is at `span`, extended to 64 bits.
+    fn read_memory(&mut self, span: &Span, size: Size, signed: bool) -> Result<Cell, Refusal> {
         let unknown = self.state.fresh_scalar(Scalar::of_size(size));
-        Ok(match span.pointer.region {
+        let mut cell = match span.pointer.region {
             Region::Stack { depth, .. } => self.load_from_stack(depth, span, size)?,
             Region::Context | Region::Socket(_) => match self.field(span, false)? {
                 Field::Number => unknown,
@@ -155,7 +148,20 @@ impl<'a> Walk<'a> {
                 self.constant_at(span)
                     .map_or(unknown, |value| self.state.fresh_scalar(Scalar::constant(value)))
             }
-        })
+        };
+        match &mut cell.value {
+            Value::Scalar(set) if signed => {
+                cell.link.take_if(|_| set.umax() >> (size.bits() - 1) != 0);
+                *set = set.sign_extend(size, Width::W64);
+            }
+            Value::Scalar(set) => {
+                cell.link.take_if(|_| !set.fits(size));
+                *set = set.truncate(size);
+            }
+            _ if signed => return Err(self.bad_field(span, false)),
+            _ => {}
+        }
+        Ok(cell)
     }
 
     /// A result that is `pointer` or null.

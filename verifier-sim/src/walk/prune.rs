@@ -73,7 +73,7 @@ fn key(state: &State) -> (Slot, Option<Slot>) {
 impl Walk<'_> {
     /// Ends the path if a kept state covers it, and says so. Otherwise this state may be kept in turn.
     pub(super) fn try_prune(&mut self) -> Result<bool, Refusal> {
-        let (state, history, kernel) = (&mut self.state, &mut self.history, self.kernel);
+        let (state, history) = (&mut self.state, &mut self.history);
         let (jumps, steps) = (self.jumps - self.kept.progress.0, self.facts.steps - self.kept.progress.1);
         let at_may_goto = may_goto_target(state.slot, self.program.code[state.slot]).is_some();
         let forced = at_may_goto || state.segment.remembered > REMEMBERED_LIMIT;
@@ -87,18 +87,18 @@ impl Walk<'_> {
             let is_open = history.is_open(old.checkpoint);
             let has_turned = old.state.may_goto_turns != state.may_goto_turns;
             let is_covered = if is_open {
-                at_may_goto && has_turned && covers(&old.state, state, Tolerance::Narrower, kernel)
+                at_may_goto && has_turned && covers(&old.state, state, Tolerance::Narrower)
             } else if history.awaited_by(old.checkpoint).is_some() {
-                covers(&old.state, state, Tolerance::Narrower, kernel)
+                covers(&old.state, state, Tolerance::Narrower)
             } else {
-                covers(&old.state, state, Tolerance::Marked(&history[old.checkpoint]), kernel)
+                covers(&old.state, state, Tolerance::Marked(&history[old.checkpoint]))
             };
             if is_covered {
                 old.hits += 1;
                 history.prune(state, old.checkpoint);
                 return Ok(true);
             }
-            if is_open && !has_turned && covers(&old.state, state, Tolerance::Equal, kernel) {
+            if is_open && !has_turned && covers(&old.state, state, Tolerance::Equal) {
                 return Err(self.trails.infinite_loop(self.program, old.state.trail, state));
             }
             keep &= !is_open || keep_in_loop;

@@ -36,6 +36,7 @@ impl Walk<'_> {
         }
     }
 
+    /// Gives a spilled number whole, even if the load takes only its low `size`.
     pub(super) fn load_from_stack(&mut self, depth: u8, span: &Span, size: Size) -> Result<Cell, Refusal> {
         self.check_alignment(span)?;
         let offsets = self.reach_stack(depth, span)?;
@@ -54,13 +55,10 @@ impl Walk<'_> {
     fn fill(&mut self, depth: u8, offsets: &Range<i64>, size: Size) -> Result<Option<Cell>, Refusal> {
         let index = slot_of(offsets.start);
         let stack = self.state.stack(depth);
-        let Some(mut cell) = stack.slot(index).spill().copied() else { return Ok(None) };
+        let Some(cell) = stack.slot(index).spill().copied() else { return Ok(None) };
         let is_inside = stack.is_all(offsets.clone(), StackByte::Spill);
-        match &mut cell.value {
-            Value::Scalar(set) if is_inside && (offsets.start % 8 == 0 || *set == Scalar::ZERO) => {
-                cell.link.take_if(|_| !set.fits(size));
-                *set = set.truncate(size, self.kernel);
-            }
+        match &cell.value {
+            Value::Scalar(set) if is_inside && (offsets.start % 8 == 0 || *set == Scalar::ZERO) => {}
             Value::Scalar(_) => return Ok(None),
             _ if size == Size::Double => {}
             _ => return Err(self.refuse(Reason::PartialPointer)),
