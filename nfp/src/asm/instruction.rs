@@ -262,7 +262,10 @@ impl Reader<'_> {
                     if !is_dashes(second) {
                         return Err(clause.expected("dest, --"));
                     }
-                    return Ok(Form::MulResult { dest: self.dest(first, Role::Dest)?, width, high });
+                    // GNU prints a discarded product as the constant that encodes it.
+                    let dest =
+                        if glued(first) == "0x0" { Dest::Discard } else { self.dest(first, Role::Dest)? };
+                    return Ok(Form::MulResult { dest, width, high });
                 }
             }
         }

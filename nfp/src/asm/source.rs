@@ -80,6 +80,7 @@ fn lossless_text(word: u64, form: Form, supplies_amount: bool) -> String {
                 1,
             )
         }
+        Form::MulResult { dest: Dest::Discard, .. } => text.replacen("0x0", "--", 1),
         _ => text,
     }
 }

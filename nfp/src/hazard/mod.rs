@@ -92,7 +92,7 @@ impl fmt::Display for Latch {
 #[non_exhaustive]
 #[expect(missing_docs, reason = "the messages explain the variants")]
 pub enum Hazard {
-    #[error("{latch} is used {cycles} cycle(s) too soon: {} must pass after it is written", latch.latency())]
+    #[error("{latch} is used too soon after it is written: {} cycle(s) must lie between, so {cycles} more", latch.latency())]
     TooSoon { latch: Latch, cycles: u8 },
     #[error("local-memory index 0 is not ready until the fourth instruction of a program")]
     TooSoonAfterEntry,
@@ -118,7 +118,7 @@ pub enum Hazard {
     CommandOutstanding,
     #[error("{0} belongs to the firmware, and must not be written")]
     FirmwareRegister(Reg),
-    #[error("the CSR at {:#x} belongs to the firmware, and must not be written", .0.0)]
+    #[error("CSR {0} belongs to the firmware, and must not be written")]
     FirmwareCsr(Csr),
     #[error("signal {0} belongs to the firmware")]
     FirmwareSignal(u8),

@@ -1,24 +1,16 @@
 //! The instructions that stay inside the core: the ALU, the shifter, the multiplier and the CSRs.
 
-use xdpfit_world::World;
-
 use super::bits::{Bits, Flags};
 use super::fault::Problem;
 use super::machine::{CONTEXT, Machine};
-use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, Insn, MulWidth, Profile, Shift, ShiftOp, Trust};
+use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, Insn, MulWidth, Shift, ShiftOp, Trust};
 
 const ONE: Bits = Bits::known(1);
 
 impl Machine {
     /// Executes an instruction that is neither a branch nor a command.
     #[inline]
-    pub(super) fn compute(
-        &mut self,
-        insn: &Insn,
-        world: &mut World,
-        profile: &Profile,
-        trust: Trust,
-    ) -> Result<(), Problem> {
+    pub(super) fn compute(&mut self, insn: &Insn, trust: Trust) -> Result<(), Problem> {
         let inferred = |bits: Bits| if trust == Trust::Inferred { bits } else { Bits::JUNK };
         let (dest, result, flags) = match insn.form() {
             Form::Alu { dest, left, op, right } => {
@@ -82,7 +74,7 @@ impl Machine {
                 (dest, self.shared.product[usize::from(high)], Some(Flags::JUNK))
             }
             Form::CsrRead { csr } => {
-                self.shared.csr_value = Some(self.read_csr(csr, world, profile)?);
+                self.shared.csr_value = Some(self.read_csr(csr));
                 (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
             }
             Form::CsrWrite { csr, source } => {
@@ -170,13 +162,12 @@ impl Machine {
     }
 
     /// Other registers read as undefined: the time, and a CRC whose bit order is not settled, among them.
-    fn read_csr(&self, csr: Csr, world: &mut World, profile: &Profile) -> Result<Bits, Problem> {
-        Ok(match csr {
-            Csr::PSEUDO_RANDOM if profile.capabilities.prandom => Bits::known(world.prandom()),
-            Csr::PSEUDO_RANDOM => return Err(Problem::NotAllowed("random numbers")),
+    /// The firmware supplies random numbers.
+    fn read_csr(&self, csr: Csr) -> Bits {
+        match csr {
             Csr::CONTEXT_STATUS => Bits { value: CONTEXT, undefined: !7 },
             _ => csr.lm_index().map_or(Bits::JUNK, |index| self.lm_indexes[index.number()]),
-        })
+        }
     }
 
     fn write_csr(&mut self, csr: Csr, bits: Bits) {

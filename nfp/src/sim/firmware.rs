@@ -86,6 +86,14 @@ impl Firmware<'_> {
         })
     }
 
+    /// Gives a read of the pseudo-random CSR its value.
+    pub(super) fn draw_random_number(&mut self) -> Result<(), Problem> {
+        allow(self.profile.capabilities.prandom, "random numbers")?;
+        self.memory.note_effect()?;
+        self.machine.shared.csr_value = Some(Bits::known(self.world.prandom()));
+        Ok(())
+    }
+
     /// Checks the packet vector, and moves the packet's ends to where it says they are.
     fn take_packet_bounds(&mut self) -> Result<(), Problem> {
         let changed = |&word: &usize| {
@@ -120,7 +128,7 @@ impl Firmware<'_> {
         self.machine.pipeline.enter_firmware(Some(helper))?;
         self.take_packet_bounds()?;
         if helper != Helper::Lookup {
-            self.memory.allow_effect()?;
+            self.memory.note_effect()?;
         }
         let mut call = Call { firmware: self, helper };
         let return_address = call.check_convention()?;

@@ -75,9 +75,12 @@ pub(super) struct Memory {
     arrival: Range<usize>,
     /// The lowest offset written, which may lie in headroom that the packet has yet to grow into.
     lowest_write: usize,
-    pub(super) has_read_past_the_end: bool,
-    /// Set once the path depends on an undefined value: from then on nothing may change.
-    pub(super) is_frozen: bool,
+    /// The end of the furthest read.
+    highest_read: usize,
+    /// Values for bytes past the end of the packet, by offset, while `overread` tries them.
+    pub(super) assumed: Vec<(usize, u8)>,
+    /// Whether this run has changed the world, so that it could not be repeated.
+    pub(super) has_had_effects: bool,
     values: Vec<ValueHandle>,
     value_numbers: FxHashMap<ValueHandle, usize>,
     word_uses: FxHashMap<(MapId, usize), WordUse>,
@@ -87,13 +90,24 @@ impl Memory {
     pub(super) fn receive(&mut self, bounds: Range<usize>, profile: &Profile) {
         self.arrival = bounds.start..bounds.end.min(bounds.start + profile.inline_mtu as usize);
         self.lowest_write = bounds.start;
-        (self.has_read_past_the_end, self.is_frozen) = (false, false);
+        (self.highest_read, self.has_had_effects) = (0, false);
         self.values.clear();
         self.value_numbers.clear();
     }
 
-    pub(super) fn allow_effect(&self) -> Result<(), Problem> {
-        if self.is_frozen { Err(Problem::Undefined("whether this happens")) } else { Ok(()) }
+    /// Must come before any change to the world.
+    pub(super) fn note_effect(&mut self) -> Result<(), Problem> {
+        self.has_had_effects = true;
+        if self.assumed.is_empty() {
+            Ok(())
+        } else {
+            Err(Problem::NotModelled("effects that depend on junk"))
+        }
+    }
+
+    /// The offsets past the end of the packet that this run has read, or read beyond.
+    pub(super) fn past_the_end(&self) -> Range<usize> {
+        self.arrival.end..self.highest_read
     }
 
     /// Checks that every write was to bytes that have been part of the packet.
@@ -171,10 +185,10 @@ impl Memory {
         let registers = xfer..xfer + request.xfers();
         match (request, place) {
             (Request::Read { .. }, Place::Buffer(start)) => {
-                self.has_read_past_the_end |= start + request.bytes() > self.arrival.end
+                self.highest_read = self.highest_read.max(start + request.bytes())
             }
             (Request::Read { .. }, Place::Value(..)) => {}
-            _ => self.allow_effect()?,
+            _ => self.note_effect()?,
         }
         match request {
             Request::Read { order, .. } => {
@@ -240,6 +254,12 @@ impl Memory {
             let filled = available.start - start..available.end - start;
             bytes[filled.clone()].copy_from_slice(&source[available.clone()]);
             undefined[filled].fill(0);
+        }
+        if let Place::Buffer(_) = place {
+            let read = start..start + bytes.len();
+            for &(offset, value) in self.assumed.iter().filter(|(offset, _)| read.contains(offset)) {
+                (bytes[offset - start], undefined[offset - start]) = (value, 0);
+            }
         }
         if let Place::Value(handle, _) = place {
             for word in available.start / 4..available.end.div_ceil(4) {

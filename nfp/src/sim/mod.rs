@@ -10,6 +10,7 @@ mod fault;
 mod firmware;
 mod machine;
 mod memory;
+mod overread;
 mod run;
 
 use std::ops::AddAssign;
@@ -19,7 +20,7 @@ pub use fault::{Fault, Problem};
 use firmware::Firmware;
 pub use machine::{Location, Machine};
 use memory::Memory;
-use run::Run;
+use run::{Run, Stop};
 use xdpfit_world::{ProgramKind, Verdict, World};
 
 use crate::hazard::Code;
@@ -120,15 +121,32 @@ impl Simulator {
         self.run_with(world, observer)
     }
 
-    fn run_with(&mut self, world: &mut World, observer: impl FnMut(&Step)) -> Result<Outcome, Fault> {
-        let Simulator { image, code, kind, trust, machine, memory } = self;
-        let (profile, arrival) = (&code.profile, world.packet.bounds());
-        let firmware = Firmware { profile, kind: *kind, machine, memory, arrival, world };
-        Run::new(code, *trust, firmware, observer).complete().map_err(|(word, problem)| Fault {
+    fn run_with(&mut self, world: &mut World, mut observer: impl FnMut(&Step)) -> Result<Outcome, Fault> {
+        let arrival = world.packet.bounds();
+        let result = self.attempt(world, &mut observer).or_else(|stop| {
+            // The observer has seen the steps up to the stop, which are the same in every case.
+            let mut seen = 0..stop.cost.instructions + stop.cost.helper_calls;
+            self.memory.assumed = overread::harmless_case(self, world, arrival, &stop).ok_or(stop)?;
+            let result = self.attempt(world, |step: &Step| {
+                if seen.next().is_none() {
+                    observer(step);
+                }
+            });
+            self.memory.assumed.clear();
+            result
+        });
+        result.map_err(|Stop { word, problem, .. }| Fault {
             word,
-            address: Address(profile.start.0.wrapping_add(word as u16)),
-            text: gnu::disassemble(image.words()[word]),
+            address: Address(self.code.profile.start.0.wrapping_add(word as u16)),
+            text: gnu::disassemble(self.image.words()[word]),
             problem,
         })
+    }
+
+    fn attempt(&mut self, world: &mut World, observer: impl FnMut(&Step)) -> Result<Outcome, Stop> {
+        let Simulator { code, kind, trust, machine, memory, .. } = self;
+        let (profile, arrival) = (&code.profile, world.packet.bounds());
+        let firmware = Firmware { profile, kind: *kind, machine, memory, arrival, world };
+        Run::new(code, *trust, firmware, observer).complete()
     }
 }

@@ -10,20 +10,24 @@ use super::{Cost, Outcome, Problem, Step};
 use crate::hazard::{Code, Landing};
 use crate::insn::Request;
 use crate::profile::Helper;
-use crate::{Address, Command, Completion, Form, Hazard, StateTest, Trust, Wake};
+use crate::{Address, Command, Completion, Csr, Form, Hazard, StateTest, Trust, Wake};
 
 /// Far more than a verified program needs for a packet, and a fraction of a second.
 const INSTRUCTION_LIMIT: u64 = 20_000_000;
-/// How many branches on bytes past the end of one packet are followed both ways.
-const FORK_LIMIT: u32 = 256;
+
+/// Where and why a run ended early.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Stop {
+    pub(super) word: usize,
+    pub(super) problem: Problem,
+    pub(super) cost: Cost,
+}
 
 /// What happens once an instruction's defer slots have run.
 #[derive(Clone, Copy)]
 enum Sequel {
     FallThrough,
     Branch(Address),
-    /// It depends on an undefined value whether this branch is taken.
-    Undecided(Address),
     /// The context swaps out until the signals are raised. A write sends its data only now.
     Swap {
         signals: u16,
@@ -47,49 +51,41 @@ pub(super) struct Run<'a, Observer> {
     blamed: usize,
     /// Commands that the program has yet to wait for, with their signals.
     in_flight: Vec<(u8, Access)>,
-    forks: u32,
-    /// False on the second way of a fork, which is run only for comparison.
-    is_observed: bool,
 }
 
 impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     pub(super) fn new(code: &'a Code, trust: Trust, firmware: Firmware<'a>, observer: Observer) -> Self {
         let (cost, in_flight) = Default::default();
-        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight, forks: 0, is_observed: true }
+        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight }
     }
 
-    /// Runs from entry to exit. A problem comes with the word at which it showed.
-    pub(super) fn complete(mut self) -> Result<Outcome, (usize, Problem)> {
-        match self.firmware.enter().and_then(|()| self.until_exit(Next::Word(0))) {
+    pub(super) fn complete(mut self) -> Result<Outcome, Stop> {
+        match self.firmware.enter().and_then(|()| self.until_exit()) {
             Ok(verdict) => Ok(Outcome { verdict, cost: self.cost }),
-            Err(problem) => Err((self.blamed, problem)),
+            Err(problem) => Err(Stop { word: self.blamed, problem, cost: self.cost }),
         }
     }
 
-    fn until_exit(&mut self, mut next: Next) -> Result<Verdict, Problem> {
+    fn until_exit(&mut self) -> Result<Verdict, Problem> {
+        let mut position = 0;
         loop {
-            let mut position = match next {
-                Next::Word(position) => position,
-                Next::Exit(verdict) => return Ok(verdict),
-            };
             while !self.code.words.get(position).ok_or(Hazard::RunsOffTheEnd)?.controls {
                 self.compute(position)?;
                 position += 1;
             }
-            next = match self.control(position)? {
-                Sequel::Undecided(target) => Next::Exit(self.fork(position, target)?),
-                sequel => self.follow(position, sequel)?,
-            };
+            let sequel = self.control(position)?;
+            match self.follow(position, sequel)? {
+                Next::Word(next) => position = next,
+                Next::Exit(verdict) => return Ok(verdict),
+            }
         }
     }
 
     #[inline]
     fn account(&mut self, position: usize, helper: Option<Helper>, cost: Cost) {
         self.cost += cost;
-        if self.is_observed {
-            let insn = self.code.words[position].insn;
-            (self.observer)(&Step { word: position, insn, helper, cost, machine: self.firmware.machine });
-        }
+        let insn = self.code.words[position].insn;
+        (self.observer)(&Step { word: position, insn, helper, cost, machine: self.firmware.machine });
     }
 
     #[inline]
@@ -102,10 +98,12 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     #[inline]
     fn compute(&mut self, position: usize) -> Result<(), Problem> {
         let word = &self.code.words[position];
-        let Firmware { machine, world, profile, .. } = &mut self.firmware;
         self.blamed = position;
-        machine.pipeline.issue(word)?;
-        machine.compute(&word.insn, world, profile, self.trust)?;
+        self.firmware.machine.pipeline.issue(word)?;
+        self.firmware.machine.compute(&word.insn, self.trust)?;
+        if let Form::CsrRead { csr: Csr::PSEUDO_RANDOM } = word.insn.form() {
+            self.firmware.draw_random_number()?;
+        }
         self.post_modify(position);
         self.account(position, None, Cost { instructions: 1, cycles: 1, ..Cost::default() });
         Ok(())
@@ -154,7 +152,7 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
         let target = match sequel {
             Sequel::FallThrough => None,
-            Sequel::Branch(target) | Sequel::Undecided(target) => {
+            Sequel::Branch(target) => {
                 machine.pipeline.transfer(lost_cycles);
                 Some(target)
             }
@@ -185,37 +183,6 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
                 }
             }
         }
-    }
-
-    /// Tight code tests a header before it checks the packet's length, knowing that a short packet has
-    /// the same fate either way. So once a program has read past the end of its packet, a branch on an
-    /// undefined value is followed both ways, and is an error only if they differ or have any effect.
-    #[cold]
-    fn fork(&mut self, position: usize, target: Address) -> Result<Verdict, Problem> {
-        self.forks += 1;
-        let mut agreed = None;
-        if self.firmware.memory.has_read_past_the_end && self.forks <= FORK_LIMIT {
-            self.firmware.memory.is_frozen = true;
-            let before = (self.firmware.machine.clone(), self.in_flight.clone());
-            let taken = self.fate(position, Sequel::Branch(target));
-            let (cost, was_observed) = (self.cost, std::mem::replace(&mut self.is_observed, false));
-            (*self.firmware.machine, self.in_flight) = before;
-            agreed = taken.filter(|taken| Some(taken) == self.fate(position, Sequel::FallThrough).as_ref());
-            (self.cost, self.is_observed) = (cost, was_observed);
-        }
-        self.blamed = position;
-        agreed.map(|(verdict, ..)| verdict).ok_or(Problem::Undefined("this branch"))
-    }
-
-    /// The verdict, bounds and queue with which one way of a fork ends.
-    fn fate(
-        &mut self,
-        position: usize,
-        sequel: Sequel,
-    ) -> Option<(Verdict, std::ops::Range<usize>, Option<u32>)> {
-        self.firmware.world.queue = None;
-        let verdict = self.follow(position, sequel).and_then(|next| self.until_exit(next)).ok()?;
-        Some((verdict, self.firmware.world.packet.bounds(), self.firmware.world.queue))
     }
 
     fn decide(&mut self, form: Form) -> Result<Sequel, Problem> {
@@ -251,10 +218,10 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         if self.trust == Trust::Settled {
             machine.shared.flags = Flags { carry: machine.shared.flags.carry, ..Flags::JUNK };
         }
-        Ok(match taken {
-            Some(true) => Sequel::Branch(target),
-            Some(false) => Sequel::FallThrough,
-            None => Sequel::Undecided(target),
+        Ok(if taken.ok_or(Problem::Undefined("this branch"))? {
+            Sequel::Branch(target)
+        } else {
+            Sequel::FallThrough
         })
     }
 

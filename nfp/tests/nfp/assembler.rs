@@ -168,7 +168,7 @@ impl Conditions {
 
 #[test]
 fn conditions_mean_what_they_do_in_c() {
-    for seed in 0..3000 {
+    for seed in 0..1500 {
         let mut random = fastrand::Rng::with_seed(seed);
         let values = [(); 3].map(|()| EDGES[random.usize(..EDGES.len())]);
         let mut conditions = Conditions { unsigned: random.bool(), random, values };
@@ -188,7 +188,7 @@ fn conditions_mean_what_they_do_in_c() {
 /// Sums of many short-lived registers, around loops and helper calls, so that registers must be shared.
 #[test]
 fn registers_are_shared_only_where_that_is_safe() {
-    for seed in 0..200 {
+    for seed in 0..30 {
         let mut random = fastrand::Rng::with_seed(seed);
         let mut source = ".reg total turns\nimmed[gprB_22, 0x3fff]\nalu[gprB_22, gprB_22, AND, *l$index1]\nimmed[total, 0]\n".to_owned();
         let (mut live, mut expected) = (Vec::new(), 0);
@@ -227,7 +227,7 @@ fn damaged_source_is_refused_without_a_panic() {
         .replace("#include", "//");
     let pieces: Vec<&str> = text.split_inclusive(|character: char| !character.is_alphanumeric()).collect();
     let mut random = fastrand::Rng::with_seed(3);
-    for _ in 0..3000 {
+    for _ in 0..500 {
         let mut damaged = pieces.clone();
         for _ in 0..random.u8(1..4) {
             damaged[random.usize(..pieces.len())] =

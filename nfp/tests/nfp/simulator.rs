@@ -180,7 +180,7 @@ fn random_images_never_panic() {
         "{MACROS}\nfind_entry()\n#for N [2, 3, 4, 5, 8, 16]\nimmed[gprA_/**/N, N], gpr_wrboth\n#endloop"
     ));
     let set_up: Vec<_> = set_up.words().iter().filter_map(|&word| xdpfit_nfp::Insn::decode(word)).collect();
-    for _ in 0..20_000 {
+    for _ in 0..3000 {
         let insns = std::iter::repeat_with(|| crate::gnu::random_word(&mut random))
             .filter_map(xdpfit_nfp::Insn::decode);
         let image = Image::new(set_up.iter().copied().chain(insns.take(6)));

@@ -141,10 +141,10 @@ the firmware's signal
     word 0: signal 8 belongs to the firmware
     static: the same
 the packet vector's index
-    word 0: the CSR at 0x6c belongs to the firmware, and must not be written
+    word 0: CSR ActLMAddr1 belongs to the firmware, and must not be written
     static: the same
 the same, by post-increment
-    word 0: the CSR at 0x6c belongs to the firmware, and must not be written
+    word 0: CSR ActLMAddr1 belongs to the firmware, and must not be written
     static: the same
 the firmware's word of the packet vector
     word 0: *l$index1[3] is local memory at 0x14c, which belongs to the firmware and must not be written

@@ -95,8 +95,7 @@ mem[read32, $0, PACKET, 0, 1], sig_done[sig1]
 === a branch to nowhere
 br[.5]
 === no exit
-beq[firmware_done#], defer[1]
-nop
+br_bset[gprA_22, 0, firmware_done#]
 === a word with no meaning
 .word 0xa100300801
 === a loop that never ends
@@ -106,18 +105,18 @@ the stack in the third instruction
     word 2: local-memory index 0 is not ready until the fourth instruction of a program
     static: the same
 an index two cycles after its write
-    word 3: local-memory index 3 is used 1 cycle(s) too soon: 3 must pass after it is written
+    word 3: local-memory index 3 is used too soon after it is written: 3 cycle(s) must lie between, so 1 more
     static: the same
 a taken branch covers the latency
     XDP_PASS
 a hazard on a path that this packet does not take
     XDP_PASS
-    static: word 2: local-memory index 3 is used 2 cycle(s) too soon: 3 must pass after it is written
+    static: word 2: local-memory index 3 is used too soon after it is written: 3 cycle(s) must lie between, so 2 more
 a hazard carried round a loop
-    word 4: local-memory index 3 is used 3 cycle(s) too soon: 3 must pass after it is written
+    word 4: local-memory index 3 is used too soon after it is written: 3 cycle(s) must lie between, so 3 more
     static: the same
 the key's index written in a call's defer slot
-    word 0: local-memory index 0 is used 2 cycle(s) too soon: 3 must pass after it is written
+    word 0: local-memory index 0 is used too soon after it is written: 3 cycle(s) must lie between, so 2 more
     static: the same
 an indirect shift after immed
     word 1: an indirect shift must come directly after the alu or alu_shf whose left operand is the amount
@@ -137,7 +136,7 @@ a multiplication that skips a step
     word 2: a multiplication must run unbroken from `start` through each step to `last`, on the same operands
     static: the same
 crc twice running
-    word 1: the CRC unit is used 1 cycle(s) too soon: 1 must pass after it is written
+    word 1: the CRC unit is used too soon after it is written: 1 cycle(s) must lie between, so 1 more
     static: the same
 a branch in a defer slot
     word 0: a defer slot cannot hold a branch
@@ -179,8 +178,8 @@ a branch to nowhere
     word 0: address 5 is neither in the program nor an entry point of the firmware
     static: the same
 no exit
-    word 0: this branch depends on an undefined value
-    static: word 1: execution runs past the last instruction, instead of branching to the done address
+    word 0: execution runs past the last instruction, instead of branching to the done address
+    static: the same
 a word with no meaning
     word 0: the meaning of this word is undefined or not settled
     static: the same
