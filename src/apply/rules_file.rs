@@ -20,8 +20,7 @@ const MAX_QUOTED: usize = 60;
 #[serde(deny_unknown_fields)]
 struct Document {
     version: Option<Spanned<u32>>,
-    #[serde(default)]
-    block: Block,
+    block: Option<Block>,
 }
 
 #[derive(Default, Deserialize)]
@@ -50,6 +49,8 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path)) -> Result
             &format_args!("this xdpfit reads only version {VERSION} of the rules"),
         ));
     }
+    // An export that failed leaves an empty file, which must not lift every rule.
+    let block = block.ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
 
     let mut rules = Rules::default();
     let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {

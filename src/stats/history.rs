@@ -7,7 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;
 
 use super::snapshot::{Interval, Snapshot, VERSION};
@@ -74,8 +74,8 @@ pub(super) fn read(path: &Path, interface: Option<&str>) -> Result<Vec<Row>> {
         let later = match serde_json::from_str::<Snapshot>(line) {
             Ok(snapshot) if interface.is_some_and(|wanted| wanted != snapshot.interface) => continue,
             Ok(snapshot) => snapshot,
-            Err(_) => {
-                damaged.extend((!line.trim().is_empty()).then_some(number));
+            Err(cause) => {
+                damaged.extend((!line.trim().is_empty()).then_some((number, cause)));
                 continue;
             }
         };
@@ -98,13 +98,16 @@ pub(super) fn read(path: &Path, interface: Option<&str>) -> Result<Vec<Row>> {
             baselines.insert(later.interface.clone(), later);
         }
     }
+    if let Some((number, cause)) = damaged.first().filter(|_| baselines.is_empty() && interface.is_none()) {
+        bail!("{}:{number}: this is not a snapshot of `xdpfit stats --save`: {cause}", path.display());
+    }
     ensure!(
         !baselines.is_empty(),
         "{}: there is no snapshot{} in it; add some with `xdpfit stats --iface IF --save FILE`",
         path.display(),
         interface.map(|name| format!(" of {name}")).unwrap_or_default()
     );
-    for number in damaged.iter().take(MAX_WARNINGS) {
+    for (number, _) in damaged.iter().take(MAX_WARNINGS) {
         warning(format_args!("{}:{number}: skipped a snapshot that is cut short or damaged", path.display()));
     }
     if damaged.len() > MAX_WARNINGS {

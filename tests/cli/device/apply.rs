@@ -89,6 +89,8 @@ fn a_bad_file_is_refused_at_its_line() {
         folder.file("rules.toml", format!("[block]\n{entry}\n"));
         folder.xdpfit("apply rules.toml --iface absent0").says(2, &[message]);
     }
+    folder.file("rules.toml", "");
+    folder.xdpfit("apply rules.toml --iface absent0").says(2, &["rules.toml:1: there is no [block] table"]);
     folder.file("rules.toml", "version = 2");
     folder
         .xdpfit("apply rules.toml --iface absent0")

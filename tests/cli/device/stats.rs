@@ -51,7 +51,9 @@ fn a_name_stays_text_in_a_report_and_a_plot() {
 fn files_that_are_no_history_are_refused() {
     let folder = Scratch::new();
     folder.file("other", "time,pass\n1,2\n");
-    folder.xdpfit("stats --report other").says(2, &["other: there is no snapshot in it"]);
+    folder.xdpfit("stats --report other").says(2, &["other:1: this is not a snapshot"]);
+    folder.file("empty", "");
+    folder.xdpfit("stats --report empty").says(2, &["empty: there is no snapshot in it"]);
     folder.file("newer", HISTORY.replace(r#""version":1"#, r#""version":2"#));
     folder.xdpfit("stats --report newer").says(2, &["newer:1: this xdpfit reads only version 1"]);
     folder.file("single", HISTORY.lines().next().unwrap());
