@@ -14,7 +14,8 @@ fn v3_corpus() -> impl Iterator<Item = Entry> {
 fn assert_matches_the_kernel(entry: &Entry, options: &Options) {
     let case = entry.case();
     let image = compile(&case.program, options).unwrap().image;
-    let result = simulate(&case, &image, Trust::Settled).and_then(|(outcome, _)| outcome.check(&entry.kernel().on_card()));
+    let result = simulate(&case, &image, Trust::Settled)
+        .and_then(|(outcome, _)| outcome.check(&entry.kernel().on_card()));
     assert_eq!(result, Ok(()), "{} with {options:?}", entry.label());
 }
 
@@ -45,7 +46,11 @@ fn no_image_is_near_the_drivers_in_size_or_has_more_commands() {
         let (case, theirs) = (entry.case(), Image::from_words(entry.driver().image));
         let ours = compile(&case.program, &Options::default()).unwrap().image;
         let [size, limit] = [&ours, &theirs].map(|image| image.words().len());
-        assert!(2 * size <= limit && size <= Profile::default().code_store, "{}: {size} of {limit}", entry.name);
+        assert!(
+            2 * size <= limit && size <= Profile::default().code_store,
+            "{}: {size} of {limit}",
+            entry.name
+        );
         let [ours, theirs] = [ours, theirs].map(|image| simulate(&case, &image, Trust::Inferred).unwrap().1);
         assert!(ours.commands <= theirs.commands, "{}: {ours:?} against {theirs:?}", entry.name);
     }
@@ -74,7 +79,8 @@ fn locating_registers_does_not_change_the_image() {
     let mut locating = Options::default();
     locating.locate_registers = true;
     for entry in v3_corpus() {
-        let [plain, located] = [&Options::default(), &locating].map(|options| compile(&entry.program(), options).unwrap());
+        let [plain, located] =
+            [&Options::default(), &locating].map(|options| compile(&entry.program(), options).unwrap());
         assert_eq!(plain.image, located.image, "{}", entry.name);
         assert!(located.origins.iter().any(|origin| origin.registers.is_some()));
     }

@@ -37,7 +37,10 @@ fn function(random: &mut fastrand::Rng, name: &str, slots: u32, blocks: u32, cal
         lines.extend((0..random.u32(1..5)).map(|_| statement(random, slots, callees)));
         // A byte that the verifier cannot foresee chooses the way.
         let (offset, target) = (random.u32(0..64), random.u32(0..blocks));
-        lines.push(format!("r1 = *(u8 *)(r6 + {offset})\nif r1 & {} goto {name}{target}", 1 << random.u32(0..8)));
+        lines.push(format!(
+            "r1 = *(u8 *)(r6 + {offset})\nif r1 & {} goto {name}{target}",
+            1 << random.u32(0..8)
+        ));
     }
     lines.push(format!("{name}_done:\nr0 = r7\nr0 ^= r8"));
     lines.extend((2..slots + 2).map(|slot| format!("r1 = *(u64 *)(r10 - {})\nr0 += r1", 8 * slot)));
@@ -47,7 +50,10 @@ fn function(random: &mut fastrand::Rng, name: &str, slots: u32, blocks: u32, cal
 fn tangle(seed: u64) -> Case {
     let random = &mut fastrand::Rng::with_seed(seed);
     let slots = SLOTS[random.usize(..SLOTS.len())];
-    let bodies = [function(random, "outer", slots, 5, &["middle", "inner"]), function(random, "middle", 2, 2, &["inner"])];
+    let bodies = [
+        function(random, "outer", slots, 5, &["middle", "inner"]),
+        function(random, "middle", 2, 2, &["inner"]),
+    ];
     let inner = function(random, "inner", 1, 1, &[]);
     let mut text = format!(
         ".map table hash key=4 value=8 entries=1\n;entry table 01000000 0123456789abcdef
@@ -60,7 +66,11 @@ fn tangle(seed: u64) -> Case {
         text += &inner;
     }
     for _ in 0..6 {
-        text.extend([";packet ".to_owned(), (0..64).map(|_| format!("{:02x}", random.u8(..))).collect(), "\n".to_owned()]);
+        text.extend([
+            ";packet ".to_owned(),
+            (0..64).map(|_| format!("{:02x}", random.u8(..))).collect(),
+            "\n".to_owned(),
+        ]);
     }
     text.parse().unwrap()
 }
@@ -70,10 +80,10 @@ fn tangled_programs_match_the_interpreter() {
     let count = std::env::var("XDPFIT_TANGLES").map_or(25, |count| count.parse().unwrap());
     let mut checked = 0;
     for (seed, case) in (0..count).map(|seed| (seed, tangle(seed))) {
-        // A few have too many paths for the verifier.
-        if verify(&case.program, &Default::default()).is_ok() {
+        if verify(&case.program, &Default::default()).inspect_err(|e|eprintln!("{e} {}",e.slot)).is_ok() {
             let expected = case.interpret(xdpfit_nfp::Profile::default().room()).unwrap();
-            check(&case, &expected, seed).unwrap_or_else(|discrepancy| panic!("seed {seed}: {discrepancy}\n{case}"));
+            check(&case, &expected, seed)
+                .unwrap_or_else(|discrepancy| panic!("seed {seed}: {discrepancy}\n{case}"));
             checked += 1;
         }
     }
