@@ -1,8 +1,8 @@
 //! Putting a program through what the kernel and the driver do on loading it, without stopping at a fault.
 
-use xdpfit_bpf::Program;
+use xdpfit_bpf::{Program, Unresolved, UnresolvedKind};
 use xdpfit_nfp::Profile;
-use xdpfit_verifier_sim::{Kernel, Options, Refusal, verify_observed};
+use xdpfit_verifier_sim::{Kernel, Options, Refusal, verify, verify_observed};
 
 use crate::observe::Observations;
 use crate::plan::Plan;
@@ -53,6 +53,14 @@ impl Assessment {
 /// Works out what the driver of Linux 6.12 does with `program` on a card with this firmware.
 pub fn assess(program: &Program, profile: &Profile) -> Assessment {
     let options = Options::for_kernel(Kernel::Linux6_12);
+    if let Some(as_compiled) = without_core_relocations(program) {
+        // The verdict is for the running kernel to give, but its types will hardly remove a blocker.
+        return Assessment {
+            refusal: verify(program, &options).err(),
+            size: None,
+            ..assess(&as_compiled, profile)
+        };
+    }
     let mut inspector = Inspector::new(program, profile);
     let verified = verify_observed(program, &options, &mut |visit| inspector.visit(visit));
     let Inspector { seen, mut findings, words, .. } = inspector;
@@ -79,6 +87,16 @@ pub fn assess(program: &Program, profile: &Profile) -> Assessment {
     }
     let max_mtu = (seen.packet_reach > profile.inline_mtu).then_some(profile.inline_mtu);
     Assessment { findings: findings.into_sorted(), refusal: verified.err(), size, stack, maps, max_mtu }
+}
+
+/// The program as it was compiled, if it has CO-RE relocations.
+fn without_core_relocations(program: &Program) -> Option<Program> {
+    let is_core = |unresolved: &Unresolved| unresolved.kind == UnresolvedKind::CoreRelocation;
+    program.unresolved.iter().any(is_core).then(|| {
+        let mut program = program.clone();
+        program.unresolved.retain(|unresolved| !is_core(unresolved));
+        program
+    })
 }
 
 /// Walks the program again, pruning no path that brings new values to an operand that code is picked by.

@@ -12,6 +12,9 @@ use xdpfit_verifier_sim::Refusal;
 use super::subject::Subject;
 use crate::diagnostic::{Diagnostic, Level};
 
+/// After this many problems in one program, those with the same message are reported together.
+const MOST_PLACES: usize = 1000;
+
 /// What a problem means for the program.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -55,7 +58,7 @@ pub(crate) struct Problem {
     pub(crate) kind: Kind,
     /// The instruction.
     pub(crate) index: Option<u32>,
-    /// Other instructions from the same source line that have the same problem.
+    /// Other instructions that have the same problem, normally from the same source line.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     other_indices: Vec<u32>,
     #[serde(flatten)]
@@ -110,7 +113,8 @@ impl Problem {
         let (mut groups, mut positions) = (Vec::<(&Finding, Vec<u32>)>::new(), HashMap::new());
         for finding in findings {
             let line = finding.slot.and_then(|slot| program.line_at(slot)).map(|at| (&at.file, at.line));
-            let key = (finding.rule, &finding.message, line.ok_or(finding.slot));
+            let place = (groups.len() < MOST_PLACES).then(|| line.ok_or(finding.slot));
+            let key = (finding.rule, &finding.message, place);
             match positions.get(&key).and_then(|&position: &usize| groups.get_mut(position)) {
                 Some((_, others)) => others.extend(finding.slot.map(|slot| slot.0)),
                 None => {
@@ -153,7 +157,9 @@ fn describe(
         ),
         _ => (Kind::Refused, None),
     };
-    let repeats = (others > 0).then(|| format!("this line has {} instructions like it", others + 1));
+    let repeats = (others > 0).then(|| {
+        format!("the same goes for {others} more instruction{}", if others == 1 { "" } else { "s" })
+    });
 
     let guide = finding.rule.guide();
     let fix = finding.fix(program);

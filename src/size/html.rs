@@ -158,7 +158,8 @@ fn write_source(out: &mut impl Write, parts: &[Part]) -> io::Result<()> {
         writeln!(
             out,
             r#"<tr style="--cost: {:.2}"><td class="number">{}</td><td class="number">{}</td><td>{}</td></tr>"#,
-            DEEPEST_SHADE * f64::from(own_words(part)) / f64::from(costliest),
+            // The root keeps lesser lines visible beside one that outweighs them all.
+            DEEPEST_SHADE * (f64::from(own_words(part)) / f64::from(costliest)).sqrt(),
             number.map_or_else(String::new, |number| number.to_string()),
             part.driver_insns,
             escape(text)

@@ -33,3 +33,11 @@ impl Offload {
             .check(&expected)
     }
 }
+
+impl Case {
+    /// Whether some key ends inside a word. The firmware overwrites the rest of that word, which makes a
+    /// correct image differ from the interpreter if the program keeps something there.
+    pub fn has_ragged_key(&self) -> bool {
+        self.program.maps.iter().any(|map| !map.key_size.is_multiple_of(4))
+    }
+}

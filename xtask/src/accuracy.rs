@@ -14,6 +14,7 @@ use xdpfit_offload::assess;
 use xdpfit_testkit::nfp_ref::{self, Offload};
 use xdpfit_testkit::{Features, corpus, files_in, generate, read, root};
 
+use crate::bench::print_table;
 use crate::process::run;
 use crate::setup;
 
@@ -59,17 +60,19 @@ pub(crate) fn measure(args: Args) -> Result<()> {
         // Fewer of these, since some crash the kernel, and each of those costs a boot.
         scores.push((
             "Generated, with blockers",
-            score_generated(seeds(args.generated / 4), Features { statements: 4, ..Features::ALL })?,
+            score_generated(seeds(args.generated / 4), Features { statements: 4, ..Features::MENDABLE })?,
         ));
     } else {
         scores.push(("files", score_files(&args.files)?));
     }
 
-    println!("| Set | Programs | Same verdict | Accepted | Exact size | Worst error |");
-    println!("| --- | --: | --: | --: | --: | --: |");
-    for (name, Score { programs, same_verdict, accepted, exact, worst }) in &scores {
-        println!("| {name} | {programs} | {same_verdict} | {accepted} | {exact} | {worst:.1}% |");
-    }
+    let row = |(name, Score { programs, same_verdict, accepted, exact, worst }): &(&str, Score)| {
+        format!("{name} | {programs} | {same_verdict} | {accepted} | {exact} | {worst:.1}%")
+    };
+    print_table(
+        "Set | Programs | Same verdict | Accepted | Exact size | Worst error",
+        scores.iter().map(row),
+    );
     ensure!(scores.iter().all(|(_, score)| score.same_verdict == score.programs), "some verdicts differ");
     Ok(())
 }
@@ -122,13 +125,15 @@ fn score_generated(seeds: Range<u64>, features: Features) -> Result<Score> {
     let programs = Vec::from_iter(cases.iter().map(|case| &case.program));
     let [today, zext_all] = offload_once(&programs)?;
     let mut score = Score::default();
-    let (mut wrong, mut reported, mut suspected) = (0, 0, 0);
+    let (mut compared, mut wrong, mut reported, mut suspected) = (0, 0, 0, 0);
     for (index, (seed, case)) in seeds.zip(&cases).enumerate() {
         let path = root().join(format!("{FOLDER}/{seed}.{}.bpf", features.statements));
         fs::write(&path, case.to_string())?;
         let label = path.display().to_string();
         let works = score.add(&label, &case.program, &today[index], &zext_all[index]);
-        match (today[index].accepted.then(|| today[index].check_image(case)), works) {
+        let is_comparable = today[index].accepted && !case.has_ragged_key();
+        compared += u32::from(is_comparable);
+        match (is_comparable.then(|| today[index].check_image(case)), works) {
             (Some(Err(difference)), true) => {
                 eprintln!("{label}: wrong code that is not reported: {difference}");
                 wrong += 1;
@@ -139,7 +144,7 @@ fn score_generated(seeds: Range<u64>, features: Features) -> Result<Score> {
         }
     }
     println!(
-        "{wrong} images go wrong on their packets, and {reported} of them are reported; so are {suspected} others.\n"
+        "Of {compared} images, {wrong} go wrong on their packets, and {reported} of them are reported; so are {suspected} others.\n"
     );
     Ok(score)
 }

@@ -23,6 +23,8 @@ pub(crate) struct Copy {
     pub(crate) descends: bool,
     /// Whether it has steps both up and down.
     pub(crate) turns: bool,
+    /// Whether its last load covers a byte that its first store has changed.
+    pub(crate) overlaps: bool,
 }
 
 impl Copy {
@@ -76,16 +78,28 @@ impl Pair {
         (is_adjacent && i32::from(next.to) - i32::from(self.to) == step).then_some(next)
     }
 
-    /// Whether a run that starts with this pair may have overwritten what `later` loads.
-    fn may_feed(&self, later: &Self) -> bool {
-        if self.source.region != self.destination.region {
-            return false;
-        }
+    /// The offsets within the packet at which this pair reads, this pair writes, and `later` reads. There are
+    /// none for a copy from a map value.
+    fn packet_offsets(&self, later: &Self) -> Option<[i32; 3]> {
         let read = |pair: &Self| self.source.offset + i32::from(pair.from);
-        let (first, written, last) = (read(self), self.destination.offset + i32::from(self.to), read(later));
-        self.source.id != self.destination.id
-            || (first < written && written <= last)
-            || (last <= written && written < first)
+        let written = self.destination.offset + i32::from(self.to);
+        (self.source.region == self.destination.region).then(|| [read(self), written, read(later)])
+    }
+
+    /// Whether the driver fears that a run from this pair on has overwritten what `later` loads. It compares
+    /// only where the accesses start.
+    fn may_feed(&self, later: &Self) -> bool {
+        self.packet_offsets(later).is_some_and(|[first, written, last]| {
+            self.source.id != self.destination.id
+                || (first < written && written <= last)
+                || (last <= written && written < first)
+        })
+    }
+
+    fn does_feed(&self, later: &Self) -> bool {
+        self.packet_offsets(later).is_some_and(|[first, written, last]| {
+            written != first && written.abs_diff(last) < self.unit.bytes()
+        })
     }
 }
 
@@ -108,7 +122,15 @@ pub(super) fn merge(plan: &mut Plan<'_>) {
         if pairs > 1 {
             let descends = last.from < first.from;
             let Pair { unit, from, to, .. } = if descends { last } else { first };
-            let copy = Copy { unit, pairs, from, to, descends, turns: went_up && went_down };
+            let copy = Copy {
+                unit,
+                pairs,
+                from,
+                to,
+                descends,
+                turns: went_up && went_down,
+                overlaps: first.does_feed(&last),
+            };
             plan.set_role(first.slot, Role::Copy(copy));
             (first.slot.0 + 1..slot.0).for_each(|merged| plan.set_role(Slot(merged), Role::Dropped));
         }

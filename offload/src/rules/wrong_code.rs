@@ -11,7 +11,7 @@ use xdpfit_verifier_sim::{Facts, marks};
 
 use super::translation::far_lane;
 use super::{Findings, Rule, frame_pointer};
-use crate::cost::{key_is_at_frame_base, obeys_mark};
+use crate::cost::{first_word_on_stack, key_is_at_frame_base, obeys_mark};
 use crate::flow::Flow;
 use crate::observe::{Observations, Seen, Span, is_map_helper};
 use crate::plan::{Copy, Plan, Role};
@@ -33,6 +33,12 @@ pub(crate) fn decisive_operands(insn: Insn) -> impl Iterator<Item = Reg> {
 /// `actual` comes from a walk in which no pruning hid a value of the [`decisive_operands`].
 pub(crate) fn check(plan: &Plan<'_>, facts: &Facts, actual: &Observations, findings: &mut Findings) {
     let flow = Flow::new(plan.program, facts);
+    let marks = LazyCell::new(|| marks(plan.program, facts));
+    let mut report = |slot, (rule, message): Fault| {
+        if !spoils_only_high_half(rule, plan.program.code[slot]) || marks.high_half_is_read(slot) {
+            findings.at(slot, rule, message);
+        }
+    };
     for (slot, insn) in plan.live() {
         let seen = &plan.seen[slot];
         let actual = actual.get(slot).unwrap_or(seen);
@@ -47,10 +53,36 @@ pub(crate) fn check(plan: &Plan<'_>, facts: &Facts, actual: &Observations, findi
                 helper_call(plan, &flow, slot, insn),
             ],
         };
-        faults.into_iter().flatten().for_each(|(rule, message)| findings.at(slot, rule, message));
+        faults.into_iter().flatten().for_each(|fault| report(slot, fault));
     }
-    stale_high_halves(plan, facts, &flow, findings);
+    for slot in stale_high_halves(plan, facts, &flow) {
+        report(
+            slot,
+            (
+                Rule::StaleHighHalf,
+                "the driver does not clear the high half of this result, which is read later",
+            ),
+        );
+    }
+    if let Some(slot) = first_word_on_stack(plan) {
+        report(
+            slot,
+            (
+                Rule::EarlyStackAccess,
+                "the driver's code reaches the stack one cycle before the firmware has set it up",
+            ),
+        );
+    }
     frame_pointer::check(plan, &flow, findings);
+}
+
+fn spoils_only_high_half(rule: Rule, insn: Insn) -> bool {
+    matches!(
+        (rule, insn),
+        (Rule::LeftShiftByZero | Rule::StaleHighHalf, _)
+            | (Rule::MostNegativeImmediate, Insn::Alu { .. })
+            | (Rule::SignExtendingMove, Insn::MovSx { from: Size::Word, .. })
+    )
 }
 
 fn arithmetic(insn: Insn, seen: &Seen, actual: &Seen) -> Option<Fault> {
@@ -213,6 +245,10 @@ fn merged_copy(plan: &Plan<'_>, flow: &Flow<'_>, slot: Slot, copy: Copy) -> Vec<
             Rule::CopyChangesDirection,
             "the driver merges these copies as if they all went one way",
         )),
+        copy.overlaps.then_some((
+            Rule::CopyOverlaps,
+            "the driver merges these copies, although the last reads a byte that the first writes",
+        )),
         (from_map && copy.from < 0).then_some(NEGATIVE_MAP_OFFSET),
     ]
 }
@@ -229,8 +265,9 @@ fn shared_read(load: &Seen, leader: &Seen) -> Option<Fault> {
     ))
 }
 
-/// Division and short multiplication ignore their mark, and leave the high half as they found it.
-fn stale_high_halves(plan: &Plan<'_>, facts: &Facts, flow: &Flow<'_>, findings: &mut Findings) {
+/// Division and short multiplication ignore their mark, and leave the high half as they found it. These
+/// are the marked ones that may find junk there.
+fn stale_high_halves(plan: &Plan<'_>, facts: &Facts, flow: &Flow<'_>) -> Vec<Slot> {
     let ignores_mark = |slot: Slot, insn| match insn {
         Insn::Alu { width: Width::W32, op: AluOp::Div | AluOp::SDiv, .. } => true,
         Insn::Alu { width: Width::W32, op: AluOp::Mul, src, .. } => {
@@ -242,7 +279,7 @@ fn stale_high_halves(plan: &Plan<'_>, facts: &Facts, flow: &Flow<'_>, findings: 
     let suspects =
         Vec::from_iter(plan.live().filter(|&(slot, insn)| ignores_mark(slot, insn) && is_marked(slot)));
     if suspects.is_empty() {
-        return;
+        return Vec::new();
     }
 
     // Junk starts where a wide value loses only its low half, and lasts until something clears the high.
@@ -261,14 +298,5 @@ fn stale_high_halves(plan: &Plan<'_>, facts: &Facts, flow: &Flow<'_>, findings: 
             }
         }
     }
-
-    let needed = LazyCell::new(|| marks(plan.program, facts));
-    for (slot, _) in suspects.into_iter().filter(|&(slot, _)| stale.contains(&slot) && needed.contains(slot))
-    {
-        findings.at(
-            slot,
-            Rule::StaleHighHalf,
-            "the driver does not clear the high half of this result, which is read later",
-        );
-    }
+    suspects.into_iter().map(|(slot, _)| slot).filter(|slot| stale.contains(slot)).collect()
 }

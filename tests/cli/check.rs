@@ -1,0 +1,303 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+use xdpfit_testkit::{corpus, nfp_ref, root, skip};
+
+use crate::support::{Scratch, xdpfit};
+
+pub(crate) fn object(label: &str) -> PathBuf {
+    corpus::get(label).object_path()
+}
+
+pub(crate) fn fixture(name: &str) -> PathBuf {
+    root().join("tests/cli/check/fixtures").join(name)
+}
+
+pub(crate) fn column(items: &Value, field: &str) -> Value {
+    items.as_array().unwrap().iter().map(|item| item[field].clone()).collect()
+}
+
+fn codes(program: &Value) -> Value {
+    column(&program["diagnostics"], "code")
+}
+
+fn example(code: &str, which: &str) -> String {
+    xdpfit!("explain", code, "--format", "json").json()["codes"][0][which].as_str().unwrap().to_owned()
+}
+
+#[test]
+fn an_offloadable_program_gets_its_size_stack_and_maps_against_the_limits() {
+    let text = xdpfit!("check", object("nat44.v3")).with_status(0);
+    let row = Vec::from_iter(text.stdout.lines().last().unwrap().split_whitespace().rev().take(6));
+    assert_eq!(row, ["131072/2048000", "1/128", "64/512", "13%", "333/2560", "offloadable"]);
+    assert_eq!(text.stderr, "");
+
+    let program =
+        &xdpfit!("check", object("nat44.v3"), "--format", "json").with_status(0).json()["programs"][0];
+    assert_eq!(
+        json!([program["name"], program["offloadable"], program["driver_insns"], program["diagnostics"]]),
+        json!(["nat44", true, 333, []])
+    );
+}
+
+#[test]
+fn a_program_that_is_too_long_still_gets_its_size() {
+    let program =
+        &xdpfit!("check", object("syn_cookie.v3"), "--format", "json").with_status(1).json()["programs"][0];
+    assert_eq!(
+        json!([program["offloadable"], program["driver_insns"], codes(program)]),
+        json!([false, 2773, ["E0501"]])
+    );
+    xdpfit!("check", object("syn_cookie.v3"), "--code-store", "2773").with_status(0);
+    xdpfit!("check", object("syn_cookie.v3"), "--code-store", "2772").with_status(1);
+}
+
+#[test]
+fn every_blocker_is_reported_at_its_source_line() {
+    let program =
+        &xdpfit!("check", fixture("blockers.o"), "--format", "json").with_status(1).json()["programs"][0];
+    assert_eq!(codes(program), json!(["E0101", "E0401", "E0301", "E0205", "E0211", "E0401", "E0301"]));
+    assert_eq!(column(&program["diagnostics"], "line"), json!([22, 23, 26, 26, 27, 27, 27]));
+    assert_eq!(json!([program["offloadable"], program["driver_insns"]]), json!([false, null]));
+
+    let text = xdpfit!("check", fixture("blockers.o")).with_status(1).stderr;
+    for expected in [
+        "error[E0301]",
+        "`bpf_ktime_get_ns`",
+        "blockers.c:26",
+        "*stamp = bpf_ktime_get_ns();",
+        "write the time to an array map",
+        "in C:",
+    ] {
+        assert!(text.contains(expected), "{expected} is not in:\n{text}");
+    }
+    assert!(!text.contains("in Rust:"));
+}
+
+#[test]
+fn a_rust_program_gets_the_advice_for_rust() {
+    let text = xdpfit!("check", "filter_log").fails(1, "`AYA_LOGS`").stderr;
+    assert!(text.contains("in Rust:") && !text.contains("in C:"), "{text}");
+}
+
+#[test]
+fn the_c_that_diagnostics_recommend_is_accepted() {
+    xdpfit!("check", fixture("advice.o")).with_status(0);
+}
+
+#[test]
+fn without_line_info_the_instruction_is_shown() {
+    let scratch = Scratch::new();
+    let program: xdpfit_bpf::Program = "r0 = 7\nr0 %= 5\nexit".parse().unwrap();
+    let file = scratch.file("modulo.bin", program.code.encode().unwrap());
+    xdpfit!("check", "--raw", file).fails(1, "r0 %= 5").fails(1, "E0101");
+}
+
+#[test]
+fn wrong_code_fails_although_the_driver_accepts_it_and_a_crash_is_not_offloadable() {
+    let scratch = Scratch::new();
+    for (code, offloadable, kind) in
+        [("E0703", true, "wrong_code"), ("E0602", false, "crash"), ("E0001", false, "not_analysed")]
+    {
+        let file = scratch.file("example.bpf", example(code, "refused"));
+        let program = &xdpfit!("check", file, "--format", "json").with_status(1).json()["programs"][0];
+        let problem = program["diagnostics"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|problem| problem["code"] == code)
+            .unwrap();
+        assert_eq!(json!([program["offloadable"], problem["kind"]]), json!([offloadable, kind]), "{code}");
+    }
+}
+
+#[test]
+fn sections_and_function_types_decide_as_in_the_driver() {
+    let programs =
+        &xdpfit!("check", fixture("hooks.o"), "--format", "json").with_status(1).json()["programs"];
+    let found = Value::from_iter(programs.as_array().unwrap().iter().map(codes));
+    assert_eq!(found, json!([[], ["E0201"], ["E0503"], [], ["E0306"]]));
+    if skip::without_nfp_ref() {
+        return;
+    }
+    let files = ["hooks.o", "advice.o", "blockers.o"].map(fixture);
+    for real in nfp_ref::offload(files, false) {
+        let program =
+            &xdpfit!("check", real.file, "--prog", real.program, "--format", "json").json()["programs"][0];
+        let expected = json!([real.accepted, real.accepted.then_some(real.nfp_insns)]);
+        assert_eq!(json!([program["offloadable"], program["driver_insns"]]), expected, "{}", real.program);
+    }
+}
+
+#[test]
+fn the_profile_decides_what_the_firmware_has() {
+    xdpfit!("check", object("port80_count.v3"), "--target", "corenic").with_status(0);
+    xdpfit!("check", object("sample_slice.v3"), "--target", "corenic")
+        .fails(1, "`corenic` lacks `bpf_perf_event_output`");
+    let scratch = Scratch::new();
+    let profile =
+        scratch.file("card.toml", "version = 1\nstack_size = 64\ncode_store = 9000\n[maps]\nmax_maps = 2\n");
+    let document = xdpfit!("check", object("syn_cookie.v3"), "--target", profile, "--format", "json")
+        .with_status(1)
+        .json();
+    assert_eq!(codes(&document["programs"][0]), json!(["E0404", "E0502"]));
+}
+
+#[test]
+fn a_folder_is_searched_in_order_and_a_bad_file_does_not_stop_the_rest() {
+    let scratch = Scratch::new();
+    fs::create_dir(scratch.path("release")).unwrap();
+    let bytes = |label| fs::read(object(label)).unwrap();
+    scratch.file("a.o", bytes("nat44.v3"));
+    scratch.file("b.o", &bytes("nat44.v3")[..300]);
+    scratch.file("c.o", bytes("ecmp_modulo.v3"));
+    scratch.file("release/no-extension", bytes("icmp_echo.v3"));
+    scratch.file("notes.txt", "not an object");
+    let mut host_object = bytes("nat44.v3");
+    host_object[18] = 62;
+    scratch.file("host.o", host_object);
+
+    let document = xdpfit!("check", scratch.folder(), "--format", "json").fails(2, "b.o").json();
+    assert_eq!(column(&document["programs"], "name"), json!(["nat44", "ecmp_modulo", "icmp_echo"]));
+    assert_eq!(column(&document["errors"], "file"), json!([scratch.path("b.o")]));
+
+    fs::remove_file(scratch.path("b.o")).unwrap();
+    xdpfit!("check", scratch.folder()).with_status(1);
+    xdpfit!("check", scratch.folder(), "--prog", "nat44").with_status(0);
+    xdpfit!("check", scratch.folder(), "--prog", "other")
+        .fails(2, "no file in it has an XDP or TC program `other`");
+}
+
+#[test]
+fn a_limit_on_words_is_inclusive() {
+    for command in ["check", "size"] {
+        xdpfit!(command, object("nat44.v3"), "--max-insns", "333").with_status(0);
+        xdpfit!(command, object("nat44.v3"), "--max-insns", "332").fails(1, "E0801");
+        xdpfit!(command, object("ecmp_modulo.v3"), "--max-insns", "9999").fails(1, "E0101");
+    }
+}
+
+#[test]
+fn growth_beyond_the_tolerance_fails() {
+    let scratch = Scratch::new();
+    let (baseline, [small, large]) = (scratch.path("sizes.json"), ["nat44.v3", "nat44.v2"].map(object));
+    for command in ["check", "size"] {
+        xdpfit!(command, small, "--save-baseline", baseline).with_status(0);
+        xdpfit!(command, small, "--baseline", baseline).with_status(0);
+        xdpfit!(command, large, "--baseline", baseline).fails(1, "from 333 to 447 words, by 34.2%");
+        xdpfit!(command, large, "--baseline", baseline, "--tolerance", "34").with_status(1);
+        xdpfit!(command, large, "--baseline", baseline, "--tolerance", "34.5%").with_status(0);
+    }
+    xdpfit!("check", object("icmp_echo.v3"), "--baseline", baseline).fails(0, "is not in the baseline");
+    xdpfit!("check", small, "--baseline", baseline, "--tolerance=-1").fails(2, "percentage");
+    xdpfit!("check", small, "--tolerance", "1").fails(2, "--baseline");
+}
+
+#[test]
+fn baselines_are_versioned_and_never_saved_in_part() {
+    xdpfit!("check", object("nat44.v2"), "--baseline", fixture("baseline-v1.json"))
+        .fails(1, "from 333 to 447");
+    let scratch = Scratch::new();
+    let check_with =
+        |text: &str| xdpfit!("check", object("nat44.v3"), "--baseline", scratch.file("sizes.json", text));
+    let saved_on_windows =
+        format!("\u{feff}{}", fs::read_to_string(fixture("baseline-v1.json")).unwrap().replace('\n', "\r\n"));
+    check_with(&saved_on_windows).with_status(0);
+    check_with(r#"{"version": 2, "sizes": {}}"#).fails(2, "sizes.json: this is a version 2 baseline");
+    check_with("").fails(2, "sizes.json: it is not a baseline");
+
+    let new = scratch.path("new.json");
+    xdpfit!("check", object("nat44.v3"), "missing.o", "--save-baseline", new).fails(2, "was not written");
+    assert!(!new.exists());
+}
+
+#[test]
+fn sarif_has_a_rule_and_a_place_for_each_result() {
+    let document = xdpfit!("check", fixture("blockers.o"), object("syn_cookie.v3"), "--format", "sarif")
+        .with_status(1)
+        .json();
+    let run = &document["runs"][0];
+    assert_eq!(document["version"], "2.1.0");
+    assert_eq!(
+        column(&run["tool"]["driver"]["rules"], "id"),
+        json!(["E0101", "E0205", "E0211", "E0301", "E0401", "E0501"])
+    );
+    let results = run["results"].as_array().unwrap();
+    let place = |result: &Value| {
+        let physical = &result["locations"][0]["physicalLocation"];
+        json!([
+            result["ruleId"],
+            physical["artifactLocation"]["uri"],
+            physical["region"]["startLine"].is_u64()
+        ])
+    };
+    assert_eq!(place(&results[0]), json!(["E0101", "blockers.c", true]));
+    assert_eq!(place(results.last().unwrap()), json!(["E0501", "syn_cookie.c", true]));
+}
+
+#[test]
+fn names_stay_text_in_every_format() {
+    let scratch = Scratch::new();
+    let file = scratch.file("a|<b>,%\n::x\u{1b}[2J.bpf", "r0 = 7\nr0 %= 5\nexit");
+    for format in ["text", "markdown", "github"] {
+        let output = xdpfit!("check", file, "--format", format).with_status(1);
+        assert!(!(output.stdout + &output.stderr).contains('\u{1b}'), "{format}");
+    }
+    let markdown = xdpfit!("check", file, "--format", "markdown").stdout;
+    assert!(
+        markdown.contains(r"a\|&lt;b&gt;") && markdown.contains("**E0101** at instruction 1"),
+        "{markdown}"
+    );
+    let github = xdpfit!("check", file, "--format", "github").stdout;
+    assert!(github.lines().count() == 1 && github.contains(r"a|<b>%2C%25\n%3A%3Ax"), "{github}");
+    let github = xdpfit!("check", fixture("blockers.o"), "--format", "github").stdout;
+    assert!(github.starts_with("::error file=blockers.c,line=22,col=37,title=E0101::"), "{github}");
+}
+
+#[test]
+fn explain_prints_examples_that_check_judges_as_it_says() {
+    let list = xdpfit!("explain").with_status(0).stdout;
+    assert!(list.starts_with("E0001  ") && list.contains("\nE0802  "), "{list}");
+    let text = xdpfit!("explain", "e0101").with_status(0).stdout;
+    assert!(
+        ["In C:", "In Rust:", "Refused:", "w0 %= 3", "Mended:"].iter().all(|part| text.contains(part)),
+        "{text}"
+    );
+    xdpfit!("explain", "E9999").fails(2, "there is no code `E9999`");
+
+    // The other examples need no options, and are tested with the model.
+    let scratch = Scratch::new();
+    let check = |text: &Value, option: &str| {
+        scratch.file("example.bpf", text.as_str().unwrap());
+        let mut command = std::process::Command::new(crate::support::BINARY);
+        crate::support::Finished::of(command.current_dir(scratch.folder()).args([
+            "check",
+            "example.bpf",
+            option,
+        ]))
+    };
+    for topic in xdpfit!("explain", "--format", "json").json()["codes"].as_array().unwrap() {
+        let Some(option) = topic["options"][0].as_str() else { continue };
+        check(&topic["mended"], "--save-baseline=sizes.json").with_status(0);
+        check(&topic["mended"], option).with_status(0);
+        check(&topic["refused"], option).fails(1, topic["code"].as_str().unwrap());
+    }
+}
+
+#[test]
+fn the_objects_of_libxdp_are_analysed_to_the_end() {
+    let folder = format!("/usr/lib/{}-linux-gnu/bpf", std::env::consts::ARCH);
+    if skip::without_file(&format!("{folder}/xdp-dispatcher.o")) {
+        return;
+    }
+    let document = xdpfit!("check", Path::new(&folder), "--format", "json").with_status(1).json();
+    for program in document["programs"].as_array().unwrap() {
+        let kinds = column(&program["diagnostics"], "kind");
+        assert!(
+            program["offloadable"] == false
+                && kinds.as_array().unwrap().iter().all(|kind| kind == "refused" || kind == "wrong_code"),
+            "{program}"
+        );
+    }
+}
