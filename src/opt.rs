@@ -137,7 +137,7 @@ impl<'a> Row<'a> {
             driver_insns_before: words(&result.before),
             driver_insns: words(&result.after),
             packets_compared: result.packets_compared,
-            diagnostics: Problem::all(file, &result.program, profile, &result.after),
+            diagnostics: problems_left(file, input, result, profile),
         }
     }
 
@@ -149,6 +149,22 @@ impl<'a> Row<'a> {
             self.name, self.bpf_insns_before, self.bpf_insns
         )
     }
+}
+
+/// What was not mended, shown at the input's instructions wherever the input has the same problem.
+fn problems_left(file: &str, input: &Program, result: &Rewritten, profile: &Profile) -> Vec<Problem> {
+    let mut left = Problem::all(file, &result.program, profile, &result.after);
+    if left.is_empty() {
+        return left;
+    }
+    let is_among = |problem: &Problem, others: &[Problem]| {
+        others.iter().any(|other| (other.code, &other.message) == (problem.code, &problem.message))
+    };
+    let mut problems = Problem::all(file, input, profile, &result.before);
+    problems.retain(|problem| is_among(problem, &left));
+    left.retain(|problem| !is_among(problem, &problems));
+    problems.append(&mut left);
+    problems
 }
 
 struct Job<'a> {

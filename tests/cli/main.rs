@@ -4,6 +4,7 @@ mod check;
 mod damaged;
 mod device;
 mod input;
+mod opt;
 mod run;
 mod size;
 mod support;

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use xdpfit_bpf::{AluOp, Code, Helper, Insn, MapDef, MapId, MapKind, Program, Size, Width};
+use xdpfit_bpf::{AluOp, Code, Helper, Insn, MapDef, MapId, MapKind, Program, Reg, Size, Width};
 use xdpfit_verifier_sim::{Kernel, Options, Region, verify};
 
 use super::form::uses::Uses;
@@ -140,7 +140,7 @@ impl PlainAccesses {
                 let (set, registers) = match insn {
                     Insn::Store { base, .. } => (&mut found.stored, vec![base]),
                     Insn::Load { base, .. } => (&mut found.read, vec![base]),
-                    Insn::CallHelper { .. } => (&mut found.read, xdpfit_bpf::Reg::ARGUMENTS.to_vec()),
+                    Insn::CallHelper { .. } => (&mut found.read, Reg::ARGUMENTS.to_vec()),
                     _ => continue,
                 };
                 let targets = facts

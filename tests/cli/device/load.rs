@@ -205,3 +205,11 @@ fn the_demo_shows_what_arrived_and_what_was_dropped() {
     );
     assert!(output.lines().any(|line| line.split_whitespace().take(2).eq(["drop", "4"])), "{output}");
 }
+
+#[test]
+fn the_filter_still_filters_when_it_is_rewritten_on_the_way_in() {
+    let Some(bed) = Bed::with_filter("filter.v2 --opt") else { return };
+    assert!(bed.blocks_stranger() && bed.delivers(Lab::ipv4, FRIEND, OPEN_PORT, b"hello"));
+    bed.xdpfit(&format!("load {OBJECTS}/ecmp_modulo.v3.o --opt")).says(0, &["refused -> "]);
+    bed.xdpfit(&format!("load {OBJECTS}/pcp_to_dscp.v3.o --opt")).says(1, &["E0405", "nothing was loaded"]);
+}

@@ -11,16 +11,16 @@ use super::uses::Uses;
 use super::{Body, LOW, Op, Space, Value, Var, mask};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::rewrite) enum Bit {
+pub(crate) enum Bit {
     Known(bool),
     Of { var: Var, index: u8, inverted: bool },
 }
 
 impl Bit {
-    pub(in crate::rewrite) const ZERO: Self = Self::Known(false);
+    pub(crate) const ZERO: Self = Self::Known(false);
     const ONE: Self = Self::Known(true);
 
-    pub(in crate::rewrite) fn inverse(self) -> Self {
+    pub(crate) fn inverse(self) -> Self {
         match self {
             Self::Known(bit) => Self::Known(!bit),
             Self::Of { var, index, inverted } => Self::Of { var, index, inverted: !inverted },
@@ -50,15 +50,15 @@ impl Bit {
 
 /// The bits of a value, lowest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::rewrite) struct Bits(pub(in crate::rewrite) [Bit; 64]);
+pub(crate) struct Bits(pub(crate) [Bit; 64]);
 
 /// Every bit up to the highest of `bits`.
-pub(in crate::rewrite) fn up_to(bits: u64) -> u64 {
+pub(crate) fn up_to(bits: u64) -> u64 {
     u64::MAX.checked_shr(bits.leading_zeros()).unwrap_or(0)
 }
 
 impl Bits {
-    pub(in crate::rewrite) fn from_fn(bit: impl FnMut(usize) -> Bit) -> Self {
+    pub(crate) fn from_fn(bit: impl FnMut(usize) -> Bit) -> Self {
         Self(std::array::from_fn(bit))
     }
 
@@ -73,51 +73,51 @@ impl Bits {
     }
 
     /// The positions at which `holds`.
-    pub(in crate::rewrite) fn positions(&self, holds: impl Fn(usize, Bit) -> bool) -> u64 {
-        (0..64).fold(0, |set, index| set | u64::from(holds(index, self.0[index])) << index)
+    pub(crate) fn positions(&self, holds: impl Fn(usize, Bit) -> bool) -> u64 {
+        self.0.iter().enumerate().fold(0, |set, (index, &bit)| set | u64::from(holds(index, bit)) << index)
     }
 
     /// The bits that may be 1.
-    pub(in crate::rewrite) fn possible(&self) -> u64 {
+    pub(crate) fn possible(&self) -> u64 {
         self.positions(|_, bit| bit != Bit::ZERO)
     }
 
-    pub(in crate::rewrite) fn ones(&self) -> u64 {
+    pub(crate) fn ones(&self) -> u64 {
         self.positions(|_, bit| bit == Bit::ONE)
     }
 
-    pub(in crate::rewrite) fn unknown(&self) -> u64 {
+    pub(crate) fn unknown(&self) -> u64 {
         self.positions(|_, bit| !matches!(bit, Bit::Known(_)))
     }
 
-    pub(in crate::rewrite) fn agree(&self, other: &Self, on: u64) -> bool {
+    pub(crate) fn agree(&self, other: &Self, on: u64) -> bool {
         (0..64).all(|index| on >> index & 1 == 0 || self.0[index] == other.0[index])
     }
 
     /// The variable that the lowest unknown bit `among` these comes from.
-    pub(in crate::rewrite) fn first_source(&self, among: u64) -> Option<Var> {
+    pub(crate) fn first_source(&self, among: u64) -> Option<Var> {
         match self.0.get((self.unknown() & among).trailing_zeros() as usize)? {
             Bit::Of { var, .. } => Some(*var),
             Bit::Known(_) => None,
         }
     }
 
-    pub(in crate::rewrite) fn truncated(&self, size: Size) -> Self {
+    pub(crate) fn truncated(&self, size: Size) -> Self {
         Self::from_fn(|index| if index < size.bits() as usize { self.0[index] } else { Bit::ZERO })
     }
 
-    pub(in crate::rewrite) fn shifted_right(&self, amount: usize) -> Self {
+    pub(crate) fn shifted_right(&self, amount: usize) -> Self {
         Self::from_fn(|index| self.0.get(index + amount).copied().unwrap_or(Bit::ZERO))
     }
 
-    pub(in crate::rewrite) fn swapped(&self, size: Size) -> Self {
+    pub(crate) fn swapped(&self, size: Size) -> Self {
         Self::from_fn(|index| self.0[index ^ (size.bits() as usize - 8)]).truncated(size)
     }
 }
 
 /// The [`Bits`] of the variables of a function in single assignment.
 #[derive(Default)]
-pub(in crate::rewrite) struct Provenance {
+pub(crate) struct Provenance {
     known: SecondaryMap<Var, Option<Box<Bits>>>,
     /// The bits that each phi may have set on any trip round a loop.
     phis: SecondaryMap<Var, u64>,
@@ -125,7 +125,7 @@ pub(in crate::rewrite) struct Provenance {
 
 impl Provenance {
     /// Starts from phis that are zero, and widens each until nothing contradicts it.
-    pub(in crate::rewrite) fn of(body: &Body, graph: &Graph, uses: &Uses) -> Self {
+    pub(crate) fn of(body: &Body, graph: &Graph, uses: &Uses) -> Self {
         let mut provenance = Self::default();
         let insts = || graph.order.iter().flat_map(|&block| &body[block].insts);
         loop {
@@ -152,16 +152,16 @@ impl Provenance {
     }
 
     /// Forgets all but what still holds once bits outside `demanded` may change.
-    pub(in crate::rewrite) fn restart(&mut self, demanded: &SecondaryMap<Var, u64>) {
+    pub(crate) fn restart(&mut self, demanded: &SecondaryMap<Var, u64>) {
         self.known.clear();
         self.phis.iter_mut().for_each(|(var, possible)| *possible |= !demanded[var]);
     }
 
-    pub(in crate::rewrite) fn define(&mut self, var: Var, bits: Bits) {
+    pub(crate) fn define(&mut self, var: Var, bits: Bits) {
         self.known[var] = Some(Box::new(bits));
     }
 
-    pub(in crate::rewrite) fn bits(&self, value: impl Into<Value>) -> Bits {
+    pub(crate) fn bits(&self, value: impl Into<Value>) -> Bits {
         match value.into() {
             Value::Const(value) => Bits::constant(value),
             Value::Var(var) => {
@@ -170,7 +170,7 @@ impl Provenance {
         }
     }
 
-    pub(in crate::rewrite) fn possible(&self, value: impl Into<Value>) -> u64 {
+    pub(crate) fn possible(&self, value: impl Into<Value>) -> u64 {
         let value = value.into();
         value.constant().unwrap_or_else(|| self.bits(value).possible())
     }
@@ -184,7 +184,7 @@ impl Provenance {
     }
 
     /// The bits that `dst` would have if `op` defined it.
-    pub(in crate::rewrite) fn result(&self, dst: Var, op: &Op, uses: &Uses) -> Bits {
+    pub(crate) fn result(&self, dst: Var, op: &Op, uses: &Uses) -> Bits {
         let own = |possible| Bits::own(dst, possible);
         match *op {
             // Linux 6.12 knows nothing of these results, so a mask after one is there for the verifier.

@@ -5,16 +5,16 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use super::{Block, Body, End, Inst, Op};
 
 /// The blocks that can be reached, and how they relate.
-pub(in crate::rewrite) struct Graph {
+pub(crate) struct Graph {
     /// In reverse postorder: a block comes after those that dominate it.
-    pub(in crate::rewrite) order: Vec<Block>,
+    pub(crate) order: Vec<Block>,
     /// Once for each edge.
-    pub(in crate::rewrite) predecessors: SecondaryMap<Block, Vec<Block>>,
+    pub(crate) predecessors: SecondaryMap<Block, Vec<Block>>,
     position: SecondaryMap<Block, Option<usize>>,
 }
 
 impl Graph {
-    pub(in crate::rewrite) fn of(body: &Body) -> Self {
+    pub(crate) fn of(body: &Body) -> Self {
         let (mut order, mut seen) = (Vec::new(), EntitySet::new());
         let mut path = vec![(Block::ENTRY, body[Block::ENTRY].end.successors().into_iter())];
         while let Some((block, remaining)) = path.last_mut() {
@@ -36,21 +36,27 @@ impl Graph {
         graph
     }
 
-    pub(in crate::rewrite) fn reaches(&self, block: Block) -> bool {
+    pub(crate) fn reaches(&self, block: Block) -> bool {
         self.position[block].is_some()
     }
 
-    pub(in crate::rewrite) fn only_predecessor(&self, block: Block) -> Option<Block> {
+    pub(crate) fn only_predecessor(&self, block: Block) -> Option<Block> {
         if let [only] = self.predecessors[block][..] { Some(only) } else { None }
     }
 
     /// Whether the edge closes a cycle.
-    pub(in crate::rewrite) fn goes_back(&self, from: Block, to: Block) -> bool {
+    pub(crate) fn goes_back(&self, from: Block, to: Block) -> bool {
         self.position[to] <= self.position[from]
     }
 
+    pub(crate) fn has_cycle(&self) -> bool {
+        self.order
+            .iter()
+            .any(|&block| self.predecessors[block].iter().any(|&from| self.goes_back(from, block)))
+    }
+
     /// Each block's immediate dominator, by the method of Cooper, Harvey and Kennedy.
-    pub(in crate::rewrite) fn dominators(&self) -> Dominators<'_> {
+    pub(crate) fn dominators(&self) -> Dominators<'_> {
         let mut tree = Dominators { graph: self, parent: SecondaryMap::new() };
         tree.parent[Block::ENTRY] = Some(Block::ENTRY);
         let mut changed = true;
@@ -66,14 +72,14 @@ impl Graph {
     }
 }
 
-pub(in crate::rewrite) struct Dominators<'a> {
+pub(crate) struct Dominators<'a> {
     graph: &'a Graph,
     parent: SecondaryMap<Block, Option<Block>>,
 }
 
 impl Dominators<'_> {
     /// The nearest block that dominates both.
-    pub(in crate::rewrite) fn common(&self, mut one: Block, mut other: Block) -> Block {
+    pub(crate) fn common(&self, mut one: Block, mut other: Block) -> Block {
         while one != other {
             let later = if self.graph.goes_back(one, other) { &mut one } else { &mut other };
             *later = self.parent[*later].unwrap_or(Block::ENTRY);
@@ -93,16 +99,16 @@ impl Body {
         self.phi_inputs(block).flatten().filter(|(from, _)| *from == old).for_each(|(from, _)| *from = new);
     }
 
-    pub(in crate::rewrite) fn has_phis(&self, block: Block) -> bool {
+    pub(crate) fn has_phis(&self, block: Block) -> bool {
         self[block].insts.first().is_some_and(Inst::is_phi)
     }
 
-    pub(in crate::rewrite) fn redirect(&mut self, from: Block, old: Block, new: Block) {
+    pub(crate) fn redirect(&mut self, from: Block, old: Block, new: Block) {
         self[from].end.successors_mut().into_iter().filter(|to| **to == old).for_each(|to| *to = new);
     }
 
     /// Puts an empty block on an edge.
-    pub(in crate::rewrite) fn split_edge(&mut self, from: Block, to: Block) -> Block {
+    pub(crate) fn split_edge(&mut self, from: Block, to: Block) -> Block {
         let middle = self.add_block(End::Goto(to), self[from].origin);
         self.redirect(from, to, middle);
         self.rename_predecessor(to, from, middle);
@@ -111,7 +117,7 @@ impl Body {
 
     /// Jumps past empty blocks, empties those that cannot be reached, and joins those that always run
     /// one after the other.
-    pub(in crate::rewrite) fn tidy_graph(&mut self) {
+    pub(crate) fn tidy_graph(&mut self) {
         for block in self.blocks.keys() {
             let mut end = self[block].end;
             end.successors_mut().into_iter().for_each(|next| *next = self.past_empty_blocks(*next));

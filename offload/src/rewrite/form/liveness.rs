@@ -6,27 +6,26 @@ use fixedbitset::FixedBitSet;
 use super::graph::Graph;
 use super::{Block, Body, Inst, Op, Place, Var};
 
-pub(in crate::rewrite) struct Liveness {
+pub(crate) struct Liveness {
     before: SecondaryMap<Block, FixedBitSet>,
     counts_variables: bool,
 }
 
 impl Liveness {
     /// The variables, by index, of a function that has no phis.
-    pub(in crate::rewrite) fn of_variables(body: &Body, graph: &Graph) -> Self {
+    pub(crate) fn of_variables(body: &Body, graph: &Graph) -> Self {
         Self::solve(body, graph, body.var_count(), true)
     }
 
     /// The [`frame_bytes`] of a function in which no address in the frame is taken.
-    pub(in crate::rewrite) fn of_frame(body: &Body, graph: &Graph) -> Self {
+    pub(crate) fn of_frame(body: &Body, graph: &Graph) -> Self {
         Self::solve(body, graph, body.frame_bytes as usize, false)
     }
 
     fn solve(body: &Body, graph: &Graph, members: usize, counts_variables: bool) -> Self {
         let before = SecondaryMap::with_default(FixedBitSet::with_capacity(members));
         let mut liveness = Self { before, counts_variables };
-        let has_cycle = (graph.order.iter())
-            .any(|&block| graph.predecessors[block].iter().any(|&from| graph.goes_back(from, block)));
+        let has_cycle = graph.has_cycle();
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for &block in graph.order.iter().rev() {
@@ -39,12 +38,12 @@ impl Liveness {
         liveness
     }
 
-    pub(in crate::rewrite) fn before(&self, block: Block) -> &FixedBitSet {
+    pub(crate) fn before(&self, block: Block) -> &FixedBitSet {
         &self.before[block]
     }
 
     /// What is live between the last instruction of `block` and its end.
-    pub(in crate::rewrite) fn after_insts(&self, body: &Body, block: Block) -> FixedBitSet {
+    pub(crate) fn after_insts(&self, body: &Body, block: Block) -> FixedBitSet {
         let mut live = FixedBitSet::with_capacity(self.before[block].len());
         body[block].end.successors().into_iter().for_each(|next| live.union_with(&self.before[next]));
         if self.counts_variables {
@@ -54,7 +53,7 @@ impl Liveness {
     }
 
     /// Turns what is live after `inst` into what is live before it.
-    pub(in crate::rewrite) fn step_back(&self, inst: &Inst, live: &mut FixedBitSet) {
+    pub(crate) fn step_back(&self, inst: &Inst, live: &mut FixedBitSet) {
         if self.counts_variables {
             inst.dst.into_iter().for_each(|dst| live.remove(dst.index()));
             live.extend(inst.op.reads().into_iter().map(Var::index));
@@ -67,10 +66,10 @@ impl Liveness {
 }
 
 /// The bytes of a place in the frame, numbered down from the frame pointer.
-pub(in crate::rewrite) fn frame_bytes(place: Place) -> std::ops::Range<usize> {
+pub(crate) fn frame_bytes(place: Place) -> std::ops::Range<usize> {
     place.range().end.unsigned_abs() as usize..place.offset.unsigned_abs() as usize
 }
 
-pub(in crate::rewrite) fn variables(live: &FixedBitSet) -> impl Iterator<Item = Var> {
+pub(crate) fn variables(live: &FixedBitSet) -> impl Iterator<Item = Var> {
     live.ones().map(Var::new)
 }

@@ -4,11 +4,11 @@
 //! that convince the kernel's verifier survive a rewrite. The same types serve in three stages: variables
 //! that are assigned freely, single assignment ([`ssa`]), and only the registers, once they are allocated.
 
-pub(super) mod bits;
-pub(super) mod graph;
-pub(super) mod liveness;
-pub(super) mod ssa;
-pub(super) mod uses;
+pub(crate) mod bits;
+pub(crate) mod graph;
+pub(crate) mod liveness;
+pub(crate) mod ssa;
+pub(crate) mod uses;
 
 use std::ops::{Index, IndexMut, Range};
 

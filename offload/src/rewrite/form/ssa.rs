@@ -12,7 +12,7 @@ use super::{Block, Body, Inst, Op, Value, Var};
 /// Stands in for a variable that was never assigned: the verifier has shown that no path reads it.
 const UNDEFINED: Value = Value::Const(0);
 
-pub(in crate::rewrite) fn enter(body: &mut Body) {
+pub(crate) fn enter(body: &mut Body) {
     body.tidy_graph();
     let graph = Graph::of(body);
     let liveness = Liveness::of_variables(body, &graph);
@@ -62,7 +62,7 @@ pub(in crate::rewrite) fn enter(body: &mut Body) {
 
 /// Replaces each phi by a variable of its own that the predecessors assign, and returns those variables,
 /// each with the one that the phi defined. Having its own, no phi can disturb another.
-pub(in crate::rewrite) fn leave(body: &mut Body) -> Vec<(Var, Var)> {
+pub(crate) fn leave(body: &mut Body) -> Vec<(Var, Var)> {
     let mut carriers = Vec::new();
     for block in body.blocks.keys() {
         if !body.has_phis(block) {
@@ -91,7 +91,7 @@ pub(in crate::rewrite) fn leave(body: &mut Body) -> Vec<(Var, Var)> {
 }
 
 /// Removes copies, phis that merge nothing, unused results and needless blocks.
-pub(in crate::rewrite) fn clean(body: &mut Body) {
+pub(crate) fn clean(body: &mut Body) {
     loop {
         let size = |body: &Body| {
             body.blocks.values().map(|block| block.insts.len() + block.end.successors().len()).sum()

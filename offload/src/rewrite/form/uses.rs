@@ -6,16 +6,16 @@ use xdpfit_bpf::{AluOp, Cond, Slot, Width};
 use super::graph::Graph;
 use super::{Block, Body, End, LOW, Op, Test, Value, Var, mask};
 
-pub(in crate::rewrite) struct Uses {
+pub(crate) struct Uses {
     /// A pass that rewrites a definition keeps this up to date.
-    pub(in crate::rewrite) definitions: SecondaryMap<Var, Option<Op>>,
-    pub(in crate::rewrite) home: SecondaryMap<Var, Option<Block>>,
-    pub(in crate::rewrite) counts: SecondaryMap<Var, u32>,
+    pub(crate) definitions: SecondaryMap<Var, Option<Op>>,
+    pub(crate) home: SecondaryMap<Var, Option<Block>>,
+    pub(crate) counts: SecondaryMap<Var, u32>,
     guarded: EntitySet<Var>,
 }
 
 impl Uses {
-    pub(in crate::rewrite) fn of(body: &Body) -> Self {
+    pub(crate) fn of(body: &Body) -> Self {
         let (definitions, home, counts) = (SecondaryMap::new(), SecondaryMap::new(), SecondaryMap::new());
         let mut uses = Self { definitions, home, counts, guarded: EntitySet::new() };
         for (block, data) in &body.blocks {
@@ -31,18 +31,18 @@ impl Uses {
         uses
     }
 
-    pub(in crate::rewrite) fn definition(&self, value: Value) -> Option<&Op> {
+    pub(crate) fn definition(&self, value: Value) -> Option<&Op> {
         self.definitions[value.var()?].as_ref()
     }
 
     /// The definition of a value that has no other use, and so goes away with this one.
-    pub(in crate::rewrite) fn sole_definition(&self, value: Value) -> Option<&Op> {
+    pub(crate) fn sole_definition(&self, value: Value) -> Option<&Op> {
         self.definition(value.var().filter(|&var| self.counts[var] == 1)?.into())
     }
 
     /// Whether the program may be accepted only for what the verifier knows of the bounds of `var`.
     /// A rewrite must then not compute it in a way that the verifier follows less well.
-    pub(in crate::rewrite) fn is_guarded(&self, var: Var) -> bool {
+    pub(crate) fn is_guarded(&self, var: Var) -> bool {
         self.guarded.contains(var)
     }
 
@@ -91,7 +91,7 @@ impl Uses {
 ///
 /// Only constants narrow a demand. Were known bits to do so, two operations could each be removed on the
 /// strength of the other.
-pub(in crate::rewrite) fn demanded_bits(body: &Body, graph: &Graph) -> SecondaryMap<Var, u64> {
+pub(crate) fn demanded_bits(body: &Body, graph: &Graph) -> SecondaryMap<Var, u64> {
     let mut demanded = SecondaryMap::<Var, u64>::new();
     let mut changed = true;
     while std::mem::take(&mut changed) {

@@ -18,19 +18,14 @@ use crate::rewrite::plan::{Pass, Plan};
 const COPY_FAULTS: [Rule; 4] =
     [Rule::CopyRegisterReused, Rule::CopyTailOffset, Rule::CopyChangesDirection, Rule::FinalCopy];
 
-pub(in crate::rewrite) struct Emitted {
-    pub(in crate::rewrite) program: Program,
+pub(crate) struct Emitted {
+    pub(crate) program: Program,
     /// The instruction of the input that each slot stands for.
-    pub(in crate::rewrite) origins: Vec<Slot>,
+    pub(crate) origins: Vec<Slot>,
 }
 
 /// Links the functions as a loader will: each after the first that a depth-first walk finds to call it.
-pub(in crate::rewrite) fn emit(
-    input: &Program,
-    bodies: &[Body],
-    plan: Plan,
-    faults: &Faults,
-) -> Result<Emitted, Stuck> {
+pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults) -> Result<Emitted, Stuck> {
     let mut emitter = Emitter { code: Code::default(), origins: Vec::new(), origin: Slot(0), faults };
     let (mut functions, mut starts, mut pending) = (Vec::new(), BTreeMap::new(), vec![Slot(0)]);
     while let Some(old_start) = pending.pop() {

@@ -6,12 +6,12 @@
 
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use rustc_hash::FxHashMap;
-use xdpfit_bpf::Reg;
+use xdpfit_bpf::{Reg, Slot};
 
 use super::Traits;
 use crate::rewrite::form::graph::Graph;
 use crate::rewrite::form::liveness::{Liveness, variables};
-use crate::rewrite::form::{Body, Inst, Op, Value, Var, is_commutative};
+use crate::rewrite::form::{Body, Inst, Op, Place, Value, Var, is_commutative};
 
 const REGISTERS: usize = 10;
 
@@ -167,7 +167,7 @@ impl Spiller<'_> {
         self.insts.extend(store.map(|store| Inst::effect(store, origin)));
     }
 
-    fn home(&mut self, var: Var) -> crate::rewrite::form::Place {
+    fn home(&mut self, var: Var) -> Place {
         let bytes = if self.traits.narrow.contains(var) { 4 } else { 8 };
         *self.traits.homes[var].get_or_insert_with(|| self.body.reserve(bytes))
     }
@@ -183,7 +183,7 @@ impl Spiller<'_> {
         piece
     }
 
-    fn reload(&mut self, value: &mut Value, origin: xdpfit_bpf::Slot) {
+    fn reload(&mut self, value: &mut Value, origin: Slot) {
         let Some(var) = value.var().filter(|&var| self.chosen.contains(var)) else { return };
         if !self.pieces.contains_key(&var) {
             let op = self.constants.get(&var).cloned().flatten().unwrap_or_else(|| Op::Load(self.home(var)));

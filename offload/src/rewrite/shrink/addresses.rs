@@ -12,7 +12,7 @@ const FREE_OFFSETS: std::ops::RangeInclusive<i64> = 0..=127;
 
 /// Moves displacements past other additions and into the accesses. Accesses through one pointer then have
 /// one base, which shows which are neighbours and lets the driver serve loads from one read.
-pub(in crate::rewrite) fn fold(body: &mut Body) {
+pub(crate) fn fold(body: &mut Body) {
     let mut uses = Uses::of(body);
     for block in Graph::of(body).order {
         let mut insts = Vec::new();
@@ -109,7 +109,7 @@ fn folded(
 
 /// Makes each check of the packet's length from the pointer of the one before, which can be changed in
 /// place, and not from a copy of the packet's start.
-pub(in crate::rewrite) fn chain_probes(body: &mut Body) {
+pub(crate) fn chain_probes(body: &mut Body) {
     let (graph, uses) = (Graph::of(body), Uses::of(body));
     // The latest probe on the way to the end of each block, as (probe, base, distance).
     let mut latest = SecondaryMap::<Block, Option<(Var, Value, i64)>>::new();

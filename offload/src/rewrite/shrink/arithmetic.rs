@@ -10,7 +10,7 @@ use xdpfit_bpf::{AluOp, Size, Width};
 
 use super::branches;
 use crate::cost::wide_operand;
-use crate::rewrite::form::bits::{Bit, Bits, Provenance};
+use crate::rewrite::form::bits::{Bits, Provenance};
 use crate::rewrite::form::graph::Graph;
 use crate::rewrite::form::uses::{Uses, demanded_bits};
 use crate::rewrite::form::{Body, End, LOW, Op, Value, Var, is_commutative, mask, ssa};
@@ -25,13 +25,15 @@ pub(super) struct Knowledge {
 }
 
 /// With `is_timid`, values whose bounds the verifier may need are computed as they were.
-pub(in crate::rewrite) fn simplify(body: &mut Body, is_timid: bool) {
+pub(crate) fn simplify(body: &mut Body, is_timid: bool) {
     let (graph, uses) = (Graph::of(body), Uses::of(body));
     let mut demanded = demanded_bits(body, &graph);
     if is_timid {
         demanded.iter_mut().filter(|(var, _)| uses.is_guarded(*var)).for_each(|(_, bits)| *bits = u64::MAX);
     }
-    let mut provenance = Provenance::of(body, &graph, &uses);
+    // The walk finds out everything else by itself.
+    let mut provenance =
+        if graph.has_cycle() { Provenance::of(body, &graph, &uses) } else { Provenance::default() };
     provenance.restart(&demanded);
     let mut known = Knowledge { uses, provenance };
 
@@ -68,7 +70,7 @@ pub(in crate::rewrite) fn simplify(body: &mut Body, is_timid: bool) {
 }
 
 impl Knowledge {
-    fn resolve(&mut self, value: &mut Value) {
+    fn resolve(&self, value: &mut Value) {
         if let Some(&Op::Copy(_, earlier)) = self.uses.definition(*value) {
             *value = earlier;
         }
@@ -184,7 +186,7 @@ impl Knowledge {
     fn with_cheapest_constant(&self, original: Op, demanded: u64) -> Op {
         let Op::Alu { width, op, left, right: Value::Const(constant) } = original else { return original };
         let matters = match op {
-            AluOp::And => demanded & self.provenance.bits(left).positions(|_, bit| bit != Bit::ZERO),
+            AluOp::And => demanded & self.provenance.possible(left),
             AluOp::Or | AluOp::Xor => demanded,
             _ => return original,
         };

@@ -7,7 +7,7 @@ use super::arithmetic::Knowledge;
 use crate::rewrite::form::bits::Bit;
 use crate::rewrite::form::graph::Graph;
 use crate::rewrite::form::uses::Uses;
-use crate::rewrite::form::{Block, Body, End, LOW, Op, Test, Value, Var, mask, ssa};
+use crate::rewrite::form::{Block, Body, End, LOW, Op, Space, Test, Value, Var, mask, ssa};
 
 pub(super) fn simplified(
     mut test: Test,
@@ -74,19 +74,19 @@ fn on_source(test: Test, known: &Knowledge) -> Option<Equality> {
             _ => return None,
         }
     }
-    let (cond, right, is_negated) = match () {
-        () if known.provenance.possible(source) & !selected == 0 => (Cond::Eq, ones, false),
-        () if !is_sole_use || selected > LOW => return None,
-        () if ones == 0 => (Cond::Set, selected, true),
-        () if selected.is_power_of_two() => (Cond::Set, selected, false),
-        () => return None,
+    let (cond, right, is_negated) = match ones {
+        _ if known.provenance.possible(source) & !selected == 0 => (Cond::Eq, ones, false),
+        _ if selected > LOW => return None,
+        0 => (Cond::Set, selected, true),
+        _ if selected.is_power_of_two() => (Cond::Set, selected, false),
+        _ => return None,
     };
     is_sole_use.then_some(Equality { test: Test::new(Width::W64, cond, source, right), is_negated })
 }
 
 /// Computes what follows a choice among constants for each choice instead, where that is free: arithmetic
 /// with other constants, a comparison, or a return.
-pub(in crate::rewrite) fn specialize_joins(body: &mut Body) {
+pub(crate) fn specialize_joins(body: &mut Body) {
     let mut uses = Uses::of(body);
     for block in Graph::of(body).order {
         while fold_into_phi(body, block, &uses) {}
@@ -176,7 +176,7 @@ impl BoundsCheck {
             _ => return None,
         };
         let (pointer, bytes) = uses.definition(probe)?.displacement()?;
-        let loads_end = |op: &Op| matches!(op, Op::Load(place) if place.space == crate::rewrite::form::Space::Context && place.size() == Size::Word);
+        let loads_end = |op: &Op| matches!(op, Op::Load(place) if place.space == Space::Context && place.size() == Size::Word);
         let is_check = test.width == Width::W64
             && (0..=0xffff).contains(&bytes)
             && uses.definition(end).is_some_and(loads_end);
@@ -186,7 +186,7 @@ impl BoundsCheck {
 
 /// Removes a check of the packet's length if an earlier one covers it, or can be made to: that is when
 /// nothing happens between the two, and every way out between them does what failing them does.
-pub(in crate::rewrite) fn merge_bounds_checks(body: &mut Body) {
+pub(crate) fn merge_bounds_checks(body: &mut Body) {
     let (graph, uses) = (Graph::of(body), Uses::of(body));
     let mut checks = SecondaryMap::<Block, Option<BoundsCheck>>::new();
     for &block in &graph.order {

@@ -9,14 +9,14 @@ use xdpfit_bpf::{AluOp, Size, Width};
 use crate::rewrite::form::bits::{Bit, Bits, Provenance};
 use crate::rewrite::form::graph::Graph;
 use crate::rewrite::form::uses::Uses;
-use crate::rewrite::form::{Block, Body, Inst, Op, Place, Space, Value, Var, ssa};
+use crate::rewrite::form::{Block, Body, Inst, Op, Place, Space, Value, Var, mask, ssa};
 
 /// How many instructions apart two stores may be to be merged.
 const REACH: usize = 128;
 /// The driver mistranslates some longer copies.
 const LONGEST_TRANSFER: u32 = 40;
 
-pub(in crate::rewrite) fn merge_accesses(body: &mut Body) {
+pub(crate) fn merge_accesses(body: &mut Body) {
     let (graph, uses) = (Graph::of(body), Uses::of(body));
     let provenance = Provenance::of(body, &graph, &uses);
     let mut merger = Merger { body, uses, provenance };
@@ -98,7 +98,7 @@ struct WideLoad {
 impl Merger<'_> {
     fn merge_loads(&mut self, block: Block, dst: Var) {
         let bits = self.provenance.bits(dst);
-        let fills = |size: &Size| bits.possible() == crate::rewrite::form::mask(*size);
+        let fills = |size: &Size| bits.possible() == mask(*size);
         let Some(size) = Size::ALL.into_iter().find(fills) else { return };
         let op = match self.as_load(&bits, size) {
             Some(load) => Op::copy(self.insert(load)),
@@ -213,7 +213,7 @@ impl Merger<'_> {
 
 /// Gathers loads and stores that copy neighbouring bytes to the packet into the runs that the driver makes
 /// with one read and one write.
-pub(in crate::rewrite) fn form_transfers(body: &mut Body) {
+pub(crate) fn form_transfers(body: &mut Body) {
     let uses = Uses::of(body);
     for block in body.blocks.keys() {
         for first in

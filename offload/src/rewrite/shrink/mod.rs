@@ -1,8 +1,8 @@
 //! The passes that make a function in single assignment smaller. Each leaves it [clean](super::form::ssa::clean).
 
-pub(super) mod addresses;
-pub(super) mod arithmetic;
-pub(super) mod branches;
-pub(super) mod merging;
-pub(super) mod placement;
-pub(super) mod stack;
+pub(crate) mod addresses;
+pub(crate) mod arithmetic;
+pub(crate) mod branches;
+pub(crate) mod merging;
+pub(crate) mod placement;
+pub(crate) mod stack;

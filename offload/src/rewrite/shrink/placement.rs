@@ -18,7 +18,7 @@ fn is_movable(op: &Op) -> bool {
 
 /// Moves each operation on at most one variable down to the nearest block that all its uses have in common,
 /// unless that is in a loop.
-pub(in crate::rewrite) fn sink(body: &mut Body) {
+pub(crate) fn sink(body: &mut Body) {
     let graph = Graph::of(body);
     let dominators = graph.dominators();
     let mut in_loop = EntitySet::new();
@@ -62,7 +62,7 @@ pub(in crate::rewrite) fn sink(body: &mut Body) {
 }
 
 /// Puts off each operation in a block until something needs it, and computes the deeper operand first.
-pub(in crate::rewrite) fn compute_on_demand(body: &mut Body) {
+pub(crate) fn compute_on_demand(body: &mut Body) {
     for block in body.blocks.values_mut() {
         let (mut waiting, mut depths) =
             (FxHashMap::<Var, Inst>::default(), FxHashMap::<Var, usize>::default());
@@ -112,7 +112,7 @@ fn compute(
 
 /// Moves each packet load up to the one before, past the other loads and stores that would end the
 /// driver's shared read. The first of a block goes to its top, to join the read of the block before.
-pub(in crate::rewrite) fn group_packet_loads(body: &mut Body) {
+pub(crate) fn group_packet_loads(body: &mut Body) {
     let ends_read = |op: &Op| match *op {
         Op::Load(_) | Op::Transfer { .. } => true,
         Op::Store(place, _) => place.space == Space::Packet,

@@ -10,12 +10,12 @@ use crate::rewrite::form::liveness::{Liveness, frame_bytes};
 use crate::rewrite::form::{Body, Inst, Op, Place, Space, Value, Var, mask, ssa};
 
 /// Whether every use of the frame is a [`Place`] in it, so that nothing else can see how it is laid out.
-pub(in crate::rewrite) fn is_transparent(body: &Body) -> bool {
+pub(crate) fn is_transparent(body: &Body) -> bool {
     !body.insts().any(|inst| matches!(inst.op, Op::FrameAddress(_)))
 }
 
 /// The parts of the frame that no access straddles, each with its accesses.
-pub(in crate::rewrite) fn objects(body: &Body) -> Vec<(Range<i32>, Vec<(Place, &Op)>)> {
+pub(crate) fn objects(body: &Body) -> Vec<(Range<i32>, Vec<(Place, &Op)>)> {
     let accesses = body.insts().flat_map(|inst| inst.op.places().into_iter().map(|place| (place, &inst.op)));
     let mut accesses = Vec::from_iter(accesses.filter(|(place, _)| place.is_in_frame()));
     accesses.sort_by_key(|(place, _)| place.offset);
@@ -50,7 +50,7 @@ fn extract(
 }
 
 /// Turns each object that is only stored to whole, and loaded from, into a variable.
-pub(in crate::rewrite) fn promote(body: &mut Body) {
+pub(crate) fn promote(body: &mut Body) {
     if !is_transparent(body) {
         return;
     }
@@ -89,7 +89,7 @@ pub(in crate::rewrite) fn promote(body: &mut Body) {
 }
 
 /// Replaces a load by what its block has just stored there: any value in the frame, or a constant.
-pub(in crate::rewrite) fn forward_stores(body: &mut Body) {
+pub(crate) fn forward_stores(body: &mut Body) {
     for block in body.blocks.keys() {
         let (mut insts, mut stored) = (Vec::new(), Vec::<(Place, Value)>::new());
         for mut inst in std::mem::take(&mut body[block].insts) {
@@ -121,7 +121,7 @@ pub(in crate::rewrite) fn forward_stores(body: &mut Body) {
 }
 
 /// Removes the stores to the frame that nothing reads. This works in any stage.
-pub(in crate::rewrite) fn remove_dead_stores(body: &mut Body) {
+pub(crate) fn remove_dead_stores(body: &mut Body) {
     if !is_transparent(body) {
         return;
     }

@@ -1,0 +1,213 @@
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use goblin::elf::Elf;
+use xdpfit_bpf::{MapKind, Object, Program};
+use xdpfit_testkit::rewritten::with_program;
+use xdpfit_testkit::{Case, corpus, nfp_ref, read, root, skip};
+use xdpfit_world::{Room, Verdict};
+
+use crate::support::{Finished, Scratch, xdpfit};
+
+fn fixture(name: &str) -> PathBuf {
+    root().join(format!("tests/cli/opt/{name}.o"))
+}
+
+fn programs(path: &Path) -> Vec<Program> {
+    Object::parse(&read(path)).unwrap().programs
+}
+
+/// Packets of `length` bytes that differ in every byte.
+fn case(program: &Program, length: u8) -> Case {
+    let packets = (0..16u8)
+        .map(|first| Vec::from_iter((0..length).map(|byte| first.wrapping_add(byte.wrapping_mul(7)))));
+    Case { program: program.clone(), maps: Default::default(), packets: packets.collect() }
+}
+
+/// The names of the functions and variables, as a second reader of ELF finds them.
+fn symbols(path: &Path) -> BTreeSet<String> {
+    let bytes = read(path);
+    let elf = Elf::parse(&bytes).unwrap();
+    for (table, entries) in &elf.shdr_relocs {
+        let target = &elf.section_headers[elf.section_headers[*table].sh_info as usize];
+        assert!(
+            entries
+                .iter()
+                .all(|entry| entry.r_offset < target.sh_size && elf.syms.get(entry.r_sym).is_some())
+        );
+    }
+    let named = elf.syms.iter().filter(|symbol| symbol.st_size > 0);
+    named.map(|symbol| elf.strtab[symbol.st_name].to_owned()).collect()
+}
+
+/// Loads every program with libbpf, and the first with iproute2 and with aya.
+fn check_loads(path: &Path) {
+    if skip::without_root() || skip::without_tool("bpftool") || skip::without_tool("ip") {
+        return;
+    }
+    let script = r#"mount -t bpf bpf /sys/fs/bpf
+        bpftool prog loadall "$0" /sys/fs/bpf/all
+        bpftool prog dump xlated pinned "/sys/fs/bpf/all/$1" linum | grep -q line_num
+        ip link add one type veth peer name two
+        ip link set dev one xdpgeneric obj "$0" program "$1"
+        "$2" load "$0" --prog "$1" --iface two"#;
+    let mut command = Command::new("unshare");
+    command
+        .args(["--net", "--mount", "sh", "-ec", script])
+        .arg(path)
+        .arg(&programs(path)[0].name)
+        .arg(crate::support::BINARY);
+    Finished::of(&mut command).with_status(0);
+}
+
+#[test]
+fn an_object_shrinks_to_the_same_bytes_each_time_and_stays_ordinary() {
+    let (scratch, entry) = (Scratch::new(), corpus::get("icmp_echo.v3"));
+    let [first, second] = ["first.o", "second.o"].map(|name| scratch.path(name));
+    let report = xdpfit!("opt", entry.object_path(), "-o", first, "--format", "json").with_status(0).json();
+    let words = &report["programs"][0]["driver_insns"];
+    let text = xdpfit!("opt", entry.object_path(), "-o", second).with_status(0).stdout;
+    assert!(text.starts_with(&format!("icmp_echo: 203 -> {words} words (115 -> ")), "{text}");
+    assert_eq!(read(&first), read(&second));
+    assert_eq!(
+        &xdpfit!("check", first, "--format", "json").with_status(0).json()["programs"][0]["driver_insns"],
+        words
+    );
+
+    assert_eq!(symbols(&first), symbols(&entry.object_path()));
+    let (input, output) = (entry.program(), programs(&first).remove(0));
+    assert!(
+        output.lines.len() > 10
+            && output.lines.values().all(|line| input.lines.values().any(|old| old == line))
+    );
+    assert_eq!(
+        with_program(&entry.case(), output).interpret(Room::KERNEL).unwrap().check(&entry.kernel()),
+        Ok(())
+    );
+    check_loads(&first);
+    if !skip::without_tool("llvm-objdump-19") {
+        let listing = Finished::of(Command::new("llvm-objdump-19").arg("-drS").arg(&first)).with_status(0);
+        assert!(
+            listing.stdout.contains("R_BPF_64_64") && listing.stdout.contains("; \treturn"),
+            "{}",
+            listing.stdout
+        );
+    }
+}
+
+#[test]
+fn the_driver_accepts_every_refused_object_once_ported() {
+    let scratch = Scratch::new();
+    let port = |entry: corpus::Entry| {
+        let output = scratch.path(&entry.label());
+        xdpfit!("opt", entry.object_path(), "-o", output, "--port").with_status(0);
+        output
+    };
+    let outputs = Vec::from_iter(corpus::refused().into_iter().map(port));
+    if !skip::without_nfp_ref() {
+        let offloads = nfp_ref::offload(&outputs, false);
+        assert_eq!(offloads.iter().filter(|offload| offload.accepted).count(), outputs.len());
+    }
+}
+
+#[test]
+fn programs_that_share_functions_are_rewritten_without_disturbing_each_other() {
+    let (scratch, input) = (Scratch::new(), fixture("several"));
+    let output = scratch.path("out.o");
+    xdpfit!("opt", input, "-o", output, "--prog", "by_seven").with_status(0);
+    let [before, after] = [&input, &output].map(|path| programs(path));
+    assert!(after[0].code != before[0].code);
+    assert!(
+        before
+            .iter()
+            .zip(&after)
+            .skip(1)
+            .all(|(old, new)| (&old.code, &old.lines) == (&new.code, &new.lines))
+    );
+
+    xdpfit!("opt", output, "-o", output, "--prog", "by_five").with_status(0);
+    for (old, new) in before.iter().zip(programs(&output)).take(2) {
+        let [expected, found] = [old, &new].map(|program| case(program, 20).interpret(Room::KERNEL).unwrap());
+        assert_eq!(found.check(&expected), Ok(()));
+    }
+    assert!(symbols(&output).is_superset(&symbols(&input)));
+    check_loads(&output);
+}
+
+#[test]
+fn what_cannot_be_mended_is_diagnosed_and_leaves_the_output_alone() {
+    let scratch = Scratch::new();
+    let output = scratch.file("out.o", "precious");
+    xdpfit!("opt", fixture("several"), "-o", output).fails(1, "error[E0211]");
+    xdpfit!("opt", fixture("port"), "-o", output).fails(1, "`xdpfit opt --port` would mend this");
+    xdpfit!("opt", scratch.file("unsafe.bpf", "r0 = *(u8 *)(r2 + 0)\nexit"), "-o", output)
+        .fails(1, "was not written");
+    assert_eq!(read(&output), b"precious");
+}
+
+#[test]
+fn a_program_that_is_only_too_long_is_written_with_status_1() {
+    let scratch = Scratch::new();
+    let (input, output) = (corpus::get("port80_count.v2").object_path(), scratch.path("out.o"));
+    let finished = xdpfit!("opt", input, "-o", output, "--code-store", "40").with_status(1);
+    assert!(finished.stderr.contains("E0501"), "{}", finished.stderr);
+    xdpfit!("check", output).with_status(0);
+}
+
+#[test]
+fn porting_prints_each_change_and_honours_settings() {
+    let scratch = Scratch::new();
+    let output = scratch.path("out.o");
+    let settings = ["--set=longest=0x1e", "--set=verdicts=hex:03020201"];
+    let text = xdpfit!("opt", fixture("port"), "-o", output, "--port", settings[0], settings[1])
+        .with_status(0)
+        .stdout;
+    for change in [
+        "bpf_printk",
+        "`blocked` no longer has the flag",
+        "`totals` is now a shared array",
+        "`spare` is removed",
+        "`.rodata` is frozen",
+        "`.bss` is removed",
+    ] {
+        assert!(text.contains(change), "{change} is not in {text}");
+    }
+    let program = programs(&output).remove(0);
+    let maps = Vec::from_iter(program.maps.iter().map(|map| (&*map.name, map.kind, map.flags)));
+    assert_eq!(maps, [("blocked", MapKind::HASH, 0), ("totals", MapKind::ARRAY, 0)]);
+
+    let [short, long] = [30, 31].map(|length| case(&program, length).interpret(Room::KERNEL).unwrap());
+    let verdict = |code| Verdict::new(program.kind, code);
+    assert!(short.packets.iter().zip([3, 2, 2, 1]).all(|(fate, code)| fate.verdict == verdict(code)));
+    assert!(long.packets.iter().all(|fate| fate.verdict == verdict(1)));
+    assert_eq!(long.maps["totals"][0].value, [16u64, 16 * 31].map(u64::to_le_bytes).concat());
+    check_loads(&output);
+}
+
+#[test]
+fn bad_settings_are_explained() {
+    let scratch = Scratch::new();
+    for (setting, message) in [
+        ("longest", "expected NAME=VALUE"),
+        ("longest=many", "must be a number"),
+        ("longest=65536", "does not fit its 16 bits"),
+        ("verdicts=hex:01", "it has 4 bytes, not 1"),
+        ("shortest=1", "the read-only variables are `"),
+        ("unused_total=1", "it is writable"),
+    ] {
+        xdpfit!("opt", fixture("port"), "-o", scratch.path("out.o"), "--port", "--set", setting)
+            .fails(2, message);
+    }
+    xdpfit!("opt", fixture("port"), "-o", scratch.path("out.o"), "--set", "longest=1").fails(2, "--port");
+    assert!(!scratch.path("out.o").exists());
+}
+
+#[test]
+fn plain_bytecode_stays_plain() {
+    let scratch = Scratch::new();
+    let program: Program = "call bpf_get_prandom_u32\nw0 %= 3\nexit".parse().unwrap();
+    let (input, output) = (scratch.file("in.bin", program.code.encode().unwrap()), scratch.path("out.bin"));
+    xdpfit!("opt", "--raw", input, "-o", output).with_status(0);
+    xdpfit!("check", "--raw", output).with_status(0);
+}
