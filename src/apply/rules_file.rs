@@ -50,7 +50,8 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path)) -> Result
         ));
     }
     // An export that failed leaves an empty file, which must not lift every rule.
-    let block = block.ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
+    let block = block
+        .ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
 
     let mut rules = Rules::default();
     let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {

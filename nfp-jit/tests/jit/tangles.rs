@@ -80,7 +80,7 @@ fn tangled_programs_match_the_interpreter() {
     let count = std::env::var("XDPFIT_TANGLES").map_or(25, |count| count.parse().unwrap());
     let mut checked = 0;
     for (seed, case) in (0..count).map(|seed| (seed, tangle(seed))) {
-        if verify(&case.program, &Default::default()).inspect_err(|e|eprintln!("{e} {}",e.slot)).is_ok() {
+        if verify(&case.program, &Default::default()).inspect_err(|e| eprintln!("{e} {}", e.slot)).is_ok() {
             let expected = case.interpret(xdpfit_nfp::Profile::default().room()).unwrap();
             check(&case, &expected, seed)
                 .unwrap_or_else(|discrepancy| panic!("seed {seed}: {discrepancy}\n{case}"));
