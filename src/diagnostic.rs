@@ -20,6 +20,7 @@ pub(crate) use annotate_snippets::Level;
 #[derive(Clone, Debug)]
 pub(crate) struct Diagnostic {
     pub(crate) level: Level<'static>,
+    /// What `xdpfit explain` takes, or nothing.
     pub(crate) code: &'static str,
     pub(crate) message: String,
     /// Instructions, each with a remark that may be empty. The first is the one at fault.
@@ -68,7 +69,8 @@ impl Diagnostic {
         };
         let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe_lines(note)));
         let helps = self.helps.iter().map(|help| Level::HELP.message(safe_lines(help)));
-        let group = Group::with_title(self.level.clone().primary_title(safe(&self.message)).id(self.code))
+        let title = self.level.clone().primary_title(safe(&self.message));
+        let group = Group::with_title(if self.code.is_empty() { title } else { title.id(self.code) })
             .elements(source.unwrap_or_else(|| vec![in_bytecode(&labels, program)]))
             .elements(notes.chain(helps));
 

@@ -93,3 +93,187 @@ nop /* and then
 === a message of the source's own
 #define SIZE 3
 #error SIZE is too small
+---
+=== definitions, conditions and loops
+    immed[gprA_0, 0x20]
+    immed[gprA_1, 0x22]
+    immed[gprB_1, 0x1]
+    immed[gprB_2, 0x2]
+    br[firmware_done#]
+
+=== macros: overloads, recursion, and labels of their own
+L3072#:
+    alu[gprA_1, gprA_1, -, 0x1]
+    bne[L3072#]
+    beq[L3072#]
+L3075#:
+    alu[gprA_2, gprA_2, -, 0x1]
+    bne[L3075#]
+    beq[L3078#]
+L3078#:
+    nop
+    nop
+    br[firmware_done#]
+
+=== a captured argument
+warning: the local register `tmp` of macro `double` captures an argument
+  --> test.uc:5:27
+   |
+ 5 |     alu_shf[value, --, B, value, <<1]
+   |                           ^^^^^ this is the macro's `tmp`, not the caller's
+   |
+  ::: test.uc:11:1
+   |
+11 | double(tmp)
+   | ----------- in this use of macro `double`
+   |
+  ::: test.uc:3:10
+   |
+ 3 |     .reg tmp
+   |          --- declared here
+   |
+   = help: rename one of the two
+
+    immed[gprA_0, 0x1]
+    immed[gprB_0, 0x1]
+    alu_shf[gprA_0, --, B, gprA_0, <<1]
+    immed[gprA_0, 0x1]
+    alu_shf[gprA_0, --, B, gprA_0, <<1]
+    br[firmware_done#]
+
+=== an error inside macros and a loop
+error: the constant 400 is not from 0 to 255
+ --> test.uc:2:28
+  |
+2 |     alu[gprA_1, gprA_1, +, value]
+  |                            ^^^^^
+  |
+ ::: test.uc:5:5
+  |
+5 |     inner(value * 2)
+  |     ---------------- in this use of macro `inner`
+  |
+ ::: test.uc:8:5
+  |
+8 |     outer(N)
+  |     -------- in this use of macro `outer`
+  |
+ ::: test.uc:7:1
+  |
+7 | #for N [1, 200]
+  | --------------- in this loop
+  |
+  = help: load it into a register with `immed`
+
+=== an error inside an included file
+error: there is no register `nowhere` here
+ --> broken.uc:2:9
+  |
+2 |     alu[nowhere, --, B, 0]
+  |         ^^^^^^^
+  |
+ ::: broken.uc:4:1
+  |
+4 | broken()
+  | -------- in this use of macro `broken`
+  |
+ ::: test.uc:1:1
+  |
+1 | #include "broken.uc"
+  | -------------------- in the file included here
+  |
+  = help: declare it with `.reg nowhere`
+
+=== the wrong number of arguments
+error: `one` takes 1 argument(s), but is given 2
+ --> test.uc:3:1
+  |
+3 | one(1, 2)
+  | ^^^
+  |
+ ::: test.uc:1:1
+  |
+1 | #macro one(a)
+  | ------------- defined here
+
+=== a macro that uses itself
+error: runaway expansion: this is nested more than 100 deep
+ --> test.uc:2:5
+  |
+2 |     again()
+  |     ^^^^^^^
+  |
+ ::: test.uc:2:5
+  |
+2 |     again()
+  |     ------- in this use of macro `again`
+  |
+ ::: test.uc:4:1
+  |
+4 | again()
+  | ------- in this use of macro `again`
+  |
+  = help: look for a macro that uses itself, or a file that includes itself
+
+=== a file that includes itself
+error: runaway expansion: this is nested more than 100 deep
+ --> itself.uc:1:1
+  |
+1 | #include "itself.uc"
+  | ^^^^^^^^^^^^^^^^^^^^
+  |
+ ::: itself.uc:1:1
+  |
+1 | #include "itself.uc"
+  | -------------------- in the file included here
+  |
+ ::: test.uc:1:1
+  |
+1 | #include "itself.uc"
+  | -------------------- in the file included here
+  |
+  = help: look for a macro that uses itself, or a file that includes itself
+
+=== a loop that never ends
+error: runaway expansion: the source has grown past 4000000 tokens
+ --> test.uc:1:1
+  |
+1 | #while 1
+  | ^^^^^^^^
+  |
+  = help: look for a loop or a macro that never ends
+
+=== a block that never ends
+error: this `#ifdef` has no `#endif`
+ --> test.uc:1:1
+  |
+1 | #ifdef X
+  | ^^^^^^^^
+
+=== a closer with no opener
+error: this `#endm` has no `#macro`
+ --> test.uc:1:1
+  |
+1 | #endm
+  | ^^^^^
+
+=== a comment that never ends
+error: this comment never ends
+ --> test.uc:1:5
+  |
+1 | nop /* and then
+  |     ^
+
+=== a division by zero
+error: 1 / 0 divides by zero
+ --> test.uc:1:7
+  |
+1 | #if 1 / 0
+  |       ^
+
+=== a message of the source's own
+error: 3 is too small
+ --> test.uc:2:1
+  |
+2 | #error SIZE is too small
+  | ^^^^^^^^^^^^^^^^^^^^^^^^

@@ -22,7 +22,9 @@ fn files() {
         let mut report = String::new();
         for (title, source) in input.split("=== ").skip(1).map(|case| case.split_once('\n').unwrap()) {
             scratch.file("test.uc", source);
-            let assembled = Finished::of(Command::new(BINARY).args(["asm", "test.uc", "-o", "test.bin"]).current_dir(scratch.folder()));
+            let assembled = Finished::of(
+                Command::new(BINARY).args(["asm", "test.uc", "-o", "test.bin"]).current_dir(scratch.folder()),
+            );
             let diagnostics = assembled.stderr.replace("error: test.uc was not assembled\n", "");
             write!(report, "=== {title}\n{diagnostics}").unwrap();
             if assembled.status == 0 {
@@ -38,7 +40,10 @@ fn files() {
 fn an_example_runs_with_the_maps_of_its_object() {
     let (scratch, entry) = (Scratch::new(), corpus::get("vxlan_decap.v3"));
     let (source, image) = (root().join("examples/microcode/vxlan_decap.uc"), scratch.path("image"));
-    assert_eq!(xdpfit!("asm", source, "-o", image, "--format", "json").with_status(0).json()["nfp_insns"], 62);
+    assert_eq!(
+        xdpfit!("asm", source, "-o", image, "--format", "json").with_status(0).json()["nfp_insns"],
+        62
+    );
     let (object, pcap, maps) = (entry.object_path(), entry.pcap_path(), entry.maps_path().unwrap());
     let run = xdpfit!("run", object, "--image", image, "--pcap", pcap, "--maps", maps, "--format", "json");
     let outcome: xdpfit_testkit::Outcome = serde_json::from_value(run.with_status(0).json()).unwrap();
@@ -82,14 +87,20 @@ fn the_example_in_the_manual_assembles_cleanly() {
 #[test]
 fn the_way_a_file_is_saved_does_not_matter() {
     let scratch = Scratch::new();
-    let text = fs::read_to_string(root().join("examples/microcode/xdp.uc")).unwrap() + "lookup(1)\nfinish(XDP_PASS)\n";
+    let text = fs::read_to_string(root().join("examples/microcode/xdp.uc")).unwrap()
+        + "lookup(1)\nfinish(XDP_PASS)\n";
     let image = |text: String| {
         xdpfit!("asm", scratch.file("source", text), "-o", scratch.path("image")).with_status(0);
         fs::read(scratch.path("image")).unwrap()
     };
     let expected = image(text.clone());
     let with_mark = format!("\u{feff}{}", text.replace('\n', "\r\n"));
-    for variant in [with_mark, text.replace('\n', "\r"), text.to_uppercase(), text.replace('\n', " \t\n\n").trim_end().to_owned()] {
+    for variant in [
+        with_mark,
+        text.replace('\n', "\r"),
+        text.to_uppercase(),
+        text.replace('\n', " \t\n\n").trim_end().to_owned(),
+    ] {
         assert!(image(variant) == expected);
     }
 }
@@ -101,7 +112,8 @@ fn options_reach_the_preprocessor_and_the_profile() {
     let (source, image) = (scratch.file("a.uc", "#include <exit.uc>"), scratch.path("image"));
     let profile = scratch.file("profile.toml", "version = 1\ndone = 9");
     xdpfit!("asm", source, "-o", image).fails(2, "there is no file `exit.uc`");
-    xdpfit!("asm", source, "-o", image, "-I", library.folder(), "-DCODE=0x10", "-DFLAG", "--target", profile).with_status(0);
+    xdpfit!("asm", source, "-o", image, "-I", library.folder(), "-DCODE=0x10", "-DFLAG", "--target", profile)
+        .with_status(0);
     let listing = xdpfit!("disasm", image, "--syntax", "gnu").stdout;
     assert!(listing.starts_with("br[.9], defer[1]\nimmed[gprA_0, 0x11, <<16]\n"), "{listing}");
     let update = scratch.file("update.uc", "br[firmware_update#]");
@@ -112,7 +124,8 @@ fn options_reach_the_preprocessor_and_the_profile() {
 fn a_failure_leaves_the_old_image() {
     let scratch = Scratch::new();
     let (source, image) = (scratch.file("a.uc", PASS), scratch.file("image", "old"));
-    let failed = xdpfit!("asm", source, "-o", image, "--code-store", "9", "--format", "json").fails(1, "has 10 words");
+    let failed =
+        xdpfit!("asm", source, "-o", image, "--code-store", "9", "--format", "json").fails(1, "has 10 words");
     assert_eq!(failed.json()["diagnostics"][0]["places"][0]["line"], 2);
     assert_eq!(fs::read(image).unwrap(), b"old");
     xdpfit!("asm", source, "-o", source).fails(2, "would overwrite its source");

@@ -1,9 +1,11 @@
 //! End-to-end tests of the `xdpfit` binary, with a module for each subcommand.
 
+mod asm;
 mod check;
 mod damaged;
 mod device;
 mod input;
+mod jit;
 mod opt;
 mod run;
 mod size;

@@ -54,6 +54,9 @@ pub struct Options {
     /// Whether the facts of a global function come from its actual callers, where they can. Linux knows
     /// only the types of its parameters, and the verdict is always reached that way.
     pub follow_global_calls: bool,
+    /// Whether a lookup in an array counts as able to fail even at a constant index, if the program verifies
+    /// that way. Recent kernels take its null test for dead code, but a card looks arrays up like hash tables.
+    pub keep_null_tests: bool,
     /// Registers whose number counts as mattering at an instruction, so that no path that brings another
     /// one there is pruned. This shows an observer what pruning would hide from it.
     pub always_precise: BTreeSet<(Slot, Reg)>,
@@ -62,13 +65,13 @@ pub struct Options {
 impl Options {
     /// The verdict of `kernel`, and no more facts than it derives itself.
     pub fn for_kernel(kernel: Kernel) -> Self {
-        Self { kernel, follow_global_calls: false, always_precise: BTreeSet::new() }
+        Self { kernel, follow_global_calls: false, keep_null_tests: false, always_precise: BTreeSet::new() }
     }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { follow_global_calls: true, ..Self::for_kernel(Kernel::Latest) }
+        Self { follow_global_calls: true, keep_null_tests: true, ..Self::for_kernel(Kernel::Latest) }
     }
 }
 
@@ -87,6 +90,19 @@ pub fn verify_observed(
     observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
     structure::check(program)?;
+    explore(program, options, observer).or_else(|refusal| {
+        if !options.keep_null_tests || !program.maps.iter().any(|map| map.kind.is_array()) {
+            return Err(refusal);
+        }
+        explore(program, &Options { keep_null_tests: false, ..options.clone() }, &mut |_| {})
+    })
+}
+
+fn explore(
+    program: &Program,
+    options: &Options,
+    observer: &mut dyn FnMut(&Visit<'_>),
+) -> Result<Facts, Refusal> {
     let facts = walk(program, options, GlobalCalls::Opaque, observer).or_else(|refusal| {
         // How well paths are pruned is partly luck, and knowing more must not lose a program that 6.12 takes.
         if options.kernel == Kernel::Linux6_12 || !refusal.is_out_of_steps() {

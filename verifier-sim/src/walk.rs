@@ -81,6 +81,7 @@ enum Next {
 struct Walk<'a> {
     program: &'a Program,
     kernel: Kernel,
+    keep_null_tests: bool,
     always_precise: &'a BTreeSet<(Slot, Reg)>,
     observer: &'a mut dyn FnMut(&Visit<'_>),
     points: Vec<Point>,
@@ -114,6 +115,7 @@ pub(crate) fn walk<'a>(
     let mut walk = Walk {
         program,
         kernel: options.kernel,
+        keep_null_tests: options.keep_null_tests,
         always_precise: &options.always_precise,
         observer,
         points: Point::find_all(program),

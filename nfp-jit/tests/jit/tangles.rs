@@ -6,7 +6,7 @@ use xdpfit_testkit::differential::check;
 use xdpfit_verifier_sim::verify;
 
 /// R6 is the packet, R7 and R8 are data, R9 counts the blocks down, and the stack has this many numbers.
-const SLOTS: [u32; 3] = [2, 12, 40];
+const SLOTS: [u32; 3] = [2, 12, 28];
 
 fn statement(random: &mut fastrand::Rng, slots: u32, callees: &[&str]) -> String {
     let (reg, slot) = (random.u32(7..=8), 8 * random.u32(2..slots + 2));
@@ -15,7 +15,8 @@ fn statement(random: &mut fastrand::Rng, slots: u32, callees: &[&str]) -> String
     match random.u32(0..10) {
         0 | 1 => format!("r1 = *(u{bits} *)(r6 + {offset})\nr{reg} {op} r1"),
         2 => format!("*(u{bits} *)(r6 + {offset}) = r{reg}"),
-        3 => format!("r1 = r7\nr1 &= 7\nr1 += r6\n*(u8 *)(r1 + {offset}) = r8"),
+        // The verifier knows this offset, but it differs from turn to turn, so the compiler does not.
+        3 => format!("r1 = r9\nr1 += r6\n*(u8 *)(r1 + {offset}) = r8"),
         4 => format!("r1 = *(u64 *)(r10 - {slot})\nr1 {op} r{reg}\n*(u64 *)(r10 - {slot}) = r1"),
         5 => format!("r1 = *(u64 *)(r10 - {slot})\n*(u64 *)(r10 - {slot}) = r{reg}\nr{reg} = r1"),
         6 => format!(
@@ -80,7 +81,8 @@ fn tangled_programs_match_the_interpreter() {
     let count = std::env::var("XDPFIT_TANGLES").map_or(25, |count| count.parse().unwrap());
     let mut checked = 0;
     for (seed, case) in (0..count).map(|seed| (seed, tangle(seed))) {
-        if verify(&case.program, &Default::default()).inspect_err(|e| eprintln!("{e} {}", e.slot)).is_ok() {
+        // A few have too many paths for the verifier.
+        if verify(&case.program, &Default::default()).is_ok() {
             let expected = case.interpret(xdpfit_nfp::Profile::default().room()).unwrap();
             check(&case, &expected, seed)
                 .unwrap_or_else(|discrepancy| panic!("seed {seed}: {discrepancy}\n{case}"));

@@ -280,6 +280,7 @@ impl<'a> Walk<'a> {
             _ => region,
         };
         let may_skip_test = self.kernel != Kernel::Linux6_12
+            && !self.keep_null_tests
             && call.helper == Helper::MAP_LOOKUP_ELEM
             && map.kind.is_array()
             && self.constant_on_stack(&key, Size::Word).is_some_and(|index| index < map.max_entries.into());
