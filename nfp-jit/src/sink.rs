@@ -10,6 +10,10 @@ use crate::analysis::Flow;
 use crate::ir::{Block, Value};
 use crate::mir::{BlockData, Inst, Kind, Program};
 
+/// How many more values may be live into a block for the instructions that move there. Without a limit,
+/// the whole of a long sum would move, and all its terms would have to be spilled.
+const MAX_ADDED_PRESSURE: isize = 8;
+
 pub(crate) fn run(program: &mut Program) {
     let flow = program.flow();
     across_blocks(program, &flow);
@@ -50,6 +54,7 @@ fn across_blocks(program: &mut Program, flow: &Flow) {
     // The nearest block that dominates every use of a value.
     let mut wanted: SecondaryMap<Value, Option<Block>> = SecondaryMap::new();
     let mut reversed: SecondaryMap<Block, Vec<Inst>> = SecondaryMap::new();
+    let mut added_pressure: SecondaryMap<Block, isize> = SecondaryMap::new();
     for &block in flow.order().iter().rev() {
         let data = &mut program.blocks[block];
         for value in data.end.values() {
@@ -59,11 +64,14 @@ fn across_blocks(program: &mut Program, flow: &Flow) {
         for inst in std::mem::take(&mut data.body).into_iter().rev() {
             calls_here -= usize::from(is_call(&inst));
             let latest = inst.results.iter().filter_map(|&result| wanted[result]).reduce(meet);
+            let prolonged = inst.values().filter(|&value| wanted[value].is_none_or(|at| at == block)).count();
+            let pressure = prolonged as isize - inst.results.len() as isize;
             let is_suitable = |&target: &Block| {
                 let enters_loop =
                     flow.loops(target).next().is_some_and(|inner| flow.loops(block).all(|own| own != inner));
-                target == block
-                    || !(enters_loop || (calls[target][0] > calls_here && inst.values().next().is_some()))
+                let passes_call = calls[target][0] > calls_here && inst.values().next().is_some();
+                let is_crowded = added_pressure[target] + pressure > MAX_ADDED_PRESSURE;
+                target == block || !(enters_loop || passes_call || is_crowded)
             };
             let mut candidates =
                 std::iter::successors(latest.filter(|_| inst.kind.is_pure()), |&at| flow.dominator(at));
@@ -71,6 +79,7 @@ fn across_blocks(program: &mut Program, flow: &Flow) {
             inst.values().for_each(|value| {
                 wanted[value] = Some(wanted[value].map_or(target, |known| meet(known, target)))
             });
+            added_pressure[target] += if target == block { 0 } else { pressure };
             reversed[target].push(inst);
         }
     }
