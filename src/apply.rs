@@ -30,9 +30,6 @@ Examples:
   xdpfit apply rules.toml --iface eth0
   xdpfit apply rules.toml --iface eth0 --watch"#;
 
-/// Make the filter's rules equal a file
-///
-/// Only the difference is sent, so a rule that stays in the file stays in force.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

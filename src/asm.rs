@@ -16,7 +16,6 @@ use crate::common::status::Status;
 use crate::common::terminal::{self, safe};
 use crate::diagnostic::renderer;
 
-/// Assemble microengine source into an image
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  xdpfit asm prog.uc -o prog.bin\n  xdpfit run prog.o --image prog.bin --pcap in.pcap"

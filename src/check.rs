@@ -28,7 +28,6 @@ Examples:
   xdpfit check build/ --save-baseline sizes.json        Record today's sizes
   xdpfit check build/ --baseline sizes.json --tolerance 2 --format github";
 
-/// Tell whether the Linux driver will offload a program, and how large it will make it
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

@@ -8,7 +8,6 @@ use clap::CommandFactory;
 use crate::common::output::stdout;
 use crate::common::status::Status;
 
-/// Print a completion script for a shell
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  xdpfit completions bash > ~/.local/share/bash-completion/completions/xdpfit"

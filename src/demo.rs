@@ -24,9 +24,6 @@ const ARRIVAL_PATIENCE: Duration = Duration::from_secs(3);
 /// How long to wait for one that should not. By then the neighbours are known.
 const DROP_PATIENCE: Duration = Duration::from_millis(150);
 
-/// Try the filter on real traffic between two temporary network namespaces
-///
-/// Nothing else on the machine is touched, and the namespaces vanish with the process, however it ends.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  sudo xdpfit demo")]
 pub(crate) struct Args {

@@ -21,7 +21,6 @@ enum Syntax {
     Gnu,
 }
 
-/// Disassemble a microengine image
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  xdpfit jit prog.o -o prog.bin && xdpfit disasm prog.bin > prog.uc")]
 pub(crate) struct Args {

@@ -14,7 +14,6 @@ use crate::report::budget;
 
 const WIDTH: usize = 100;
 
-/// Explain a code of `check`, with a refused and a mended example
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  xdpfit explain E0101\n  xdpfit explain                           List every code"

@@ -29,7 +29,6 @@ Examples:
 
 The stock driver does not load these images: it runs its own JIT, whose size `xdpfit check` gives.";
 
-/// Compile to NFP microcode, and print its size
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

@@ -29,10 +29,6 @@ Examples:
   xdpfit load --iface eth0 --log                   The same, and show each drop
   xdpfit load prog.o --iface eth0 --mode offload   Your program, on the card";
 
-/// Attach an XDP program to an interface, in place of the one that it has
-///
-/// The program stays attached after the command ends. If loading fails, the old program keeps running. A filter that
-/// replaces a filter keeps its rules and counters.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

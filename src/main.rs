@@ -50,24 +50,53 @@ struct Cli {
     command: Command,
 }
 
-/// Each subcommand's help is the comment on its `Args`.
+// Setting up the options of every subcommand takes as long as compiling a small program.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
+    /// Compile to NFP microcode, and print its size
     Jit(jit::Args),
+    /// Run a program on the packets of a capture
     Run(run::Args),
+    /// Compare the size of programs under the Linux driver and under xdpfit's compiler
     Size(size::Args),
+    /// Tell whether the Linux driver will offload a program, and how large it will make it
     Check(check::Args),
+    /// Explain a code of `check`, with a refused and a mended example
     Explain(explain::Args),
+    /// Rewrite an object so that the stock driver accepts it, in fewer words
+    ///
+    /// The result is verified, and compared with the input in the interpreter. If something cannot be mended, nothing is
+    /// written and the status is 1. A program that is only too long for the code store is still written, with status 1.
     Opt(opt::Args),
+    /// Show which 32-bit results need their high half cleared
     Zext(zext::Args),
+    /// Assemble microengine source into an image
     Asm(asm::Args),
+    /// Disassemble a microengine image
     Disasm(disasm::Args),
+    /// Attach an XDP program to an interface, in place of the one that it has
+    ///
+    /// The program stays attached after the command ends. If loading fails, the old program keeps running. A filter that
+    /// replaces a filter keeps its rules and counters.
     Load(load::Args),
+    /// Detach the XDP program from an interface
+    ///
+    /// A filter's rules and counters go with it.
     Unload(unload::Args),
+    /// List the XDP programs on the interfaces of this network namespace
     Status(status::Args),
+    /// Try the filter on real traffic between two temporary network namespaces
+    ///
+    /// Nothing else on the machine is touched, and the namespaces vanish with the process, however it ends.
     Demo(demo::Args),
+    /// Make the filter's rules equal a file
+    ///
+    /// Only the difference is sent, so a rule that stays in the file stays in force.
     Apply(apply::Args),
+    /// Show the filter's counters, their rates, or their history
     Stats(stats::Args),
+    /// Print a completion script for a shell
     Completions(completions::Args),
 }
 

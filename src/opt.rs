@@ -26,10 +26,6 @@ Examples:
   xdpfit opt prog.o -o card.o --port                    Also share per-CPU counters, freeze .rodata, ...
   xdpfit opt prog.o -o card.o --port --set limit=1500   ... with a `const volatile` setting changed";
 
-/// Rewrite an object so that the stock driver accepts it, in fewer words
-///
-/// The result is verified, and compared with the input in the interpreter. If something cannot be mended, nothing is
-/// written and the status is 1. A program that is only too long for the code store is still written, with status 1.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

@@ -34,7 +34,6 @@ Examples:
   xdpfit run prog.o --pcap in.pcap --profile
   sudo xdpfit run prog.o --pcap in.pcap --engine kernel --format json";
 
-/// Run a program on the packets of a capture
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

@@ -33,7 +33,6 @@ Examples:
   xdpfit size new.o -- old.o                    What has changed
   xdpfit size prog.o --format html > size.html  A chart, and the source shaded by cost";
 
-/// Compare the size of programs under the Linux driver and under xdpfit's compiler
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

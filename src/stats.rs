@@ -28,7 +28,6 @@ Examples:
   xdpfit stats --iface eth0 --save eth0.jsonl        From cron
   xdpfit stats --report eth0.jsonl --plot eth0.svg";
 
-/// Show the filter's counters, their rates, or their history
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

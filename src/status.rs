@@ -11,7 +11,6 @@ use crate::common::output::{print_json, stdout, table};
 use crate::common::status::Status;
 use crate::common::terminal::safe;
 
-/// List the XDP programs on the interfaces of this network namespace
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  xdpfit status\n  ip netns exec blue xdpfit status --iface eth0 --format json"

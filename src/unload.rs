@@ -11,9 +11,6 @@ use crate::common::status::Status;
 use crate::common::terminal::safe;
 use crate::status::Row;
 
-/// Detach the XDP program from an interface
-///
-/// A filter's rules and counters go with it.
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  xdpfit unload --iface eth0")]
 pub(crate) struct Args {

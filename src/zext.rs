@@ -20,7 +20,6 @@ Examples:
   xdpfit zext prog.o --patched             List the program with its zero-extensions made explicit
   xdpfit zext *.o --format json            Give the marked instructions of each program";
 
-/// Show which 32-bit results need their high half cleared
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {

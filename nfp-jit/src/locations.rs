@@ -106,7 +106,7 @@ fn tainted(graph: &Graph) -> SecondaryMap<Value, bool> {
     let mut pending = Vec::new();
     for (value, node) in graph.nodes.iter() {
         if node.op.is_pure() || node.op == Op::Param {
-            node.args.iter().chain(&incoming[value]).for_each(|&arg| users[arg].push(value));
+            incoming.get(&value).unwrap_or(&node.args).iter().for_each(|&arg| users[arg].push(value));
         } else if matches!(node.op, Op::Undefined | Op::Fetched | Op::LocalLoad(_) | Op::IndexedLoad) {
             pending.push(value);
         }

@@ -91,7 +91,7 @@ fn lift_to_ssa(
 }
 
 fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
-    let mut passes = Passes { graph, options };
+    let mut passes = Passes { graph, options, is_swept: false };
     passes.run("lifting", |_| {})?;
     passes.simplify()?;
     if passes.run("division", divide::run)? {
@@ -137,12 +137,15 @@ fn arrange(code: &mut emit::Code, options: &Options) -> Vec<ir::Block> {
 struct Passes<'a> {
     graph: &'a mut Graph,
     options: &'a Options,
+    /// Whether nothing has changed since the last sweep.
+    is_swept: bool,
 }
 
 impl Passes<'_> {
     /// Runs a pass and, in builds with debug assertions, the validator.
     fn run<T>(&mut self, name: &'static str, pass: impl FnOnce(&mut Graph) -> T) -> Result<T, Error> {
         let outcome = pass(self.graph);
+        self.is_swept = false;
         if cfg!(debug_assertions) {
             ir::validate(self.graph).map_err(|problem| Error::bug(name, problem))?;
         }
@@ -151,7 +154,11 @@ impl Passes<'_> {
 
     fn sweep(&mut self) -> Result<(), Error> {
         let keep = if self.options.runs(Pass::Simplify) { Keep::Effects } else { Keep::Instructions };
-        self.run("sweeping", |graph| sweep::run(graph, keep))
+        if !self.is_swept {
+            self.run("sweeping", |graph| sweep::run(graph, keep))?;
+        }
+        self.is_swept = true;
+        Ok(())
     }
 
     fn simplify_values(&mut self) -> Result<bool, Error> {
@@ -160,6 +167,7 @@ impl Passes<'_> {
         }
         self.sweep()?;
         let changed = self.run("simplifying", simplify::run)?;
+        self.is_swept = !changed;
         self.sweep().map(|()| changed)
     }
 

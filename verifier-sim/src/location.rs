@@ -63,13 +63,12 @@ impl Locations {
         self.0[usize::from(depth)] = u128::MAX;
     }
 
-    pub(crate) fn iter(self) -> impl Iterator<Item = Location> {
-        (0..).zip(self.0).flat_map(|(depth, mut members)| {
-            std::iter::from_fn(move || {
-                let index = (members != 0).then(|| members.trailing_zeros() as u8)?;
+    pub(crate) fn for_each(&self, mut visit: impl FnMut(Location)) {
+        for (depth, mut members) in (0..).zip(self.0) {
+            while members != 0 {
+                visit(Location { depth, index: members.trailing_zeros() as u8 });
                 members &= members - 1;
-                Some(Location { depth, index })
-            })
-        })
+            }
+        }
     }
 }

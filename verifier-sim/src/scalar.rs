@@ -226,7 +226,34 @@ impl Scalar {
     }
 
     /// Tightens each description by the others. `None` if they contradict each other.
-    pub(crate) fn reconciled(mut self) -> Option<Self> {
+    pub(crate) fn reconciled(self) -> Option<Self> {
+        if self.umax() <= i32::MAX as u64 { self.reconciled_if_small() } else { self.reconciled_in_general() }
+    }
+
+    /// A short cut for most numbers: below 2^31 every view reads the same, so one interval serves them all.
+    fn reconciled_if_small(self) -> Option<Self> {
+        let narrowed = |bits: KnownBits, [min, max]: [i64; 2]| {
+            let min = min.max(i64::try_from(bits.ones()).ok()?);
+            let max = max.min(bits.possible() as i64 & i64::from(i32::MAX));
+            (min <= max).then_some([min, max])
+        };
+        let (unsigned, signed) = (self.low_unsigned.map(i64::from), self.low_signed.map(i64::from));
+        let min = (self.umin() as i64).max(self.smin()).max(unsigned[0]).max(signed[0]);
+        let max = (self.umax() as i64).min(self.smax()).min(unsigned[1]).min(signed[1]);
+        let [min, max] = narrowed(self.bits, [min, max])?;
+        let shared = KnownBits::of_range(min as u64, max as u64);
+        let bits = self.bits.overlaps(shared).then(|| self.bits.meet(shared))?;
+        let bounds = narrowed(bits, [min, max])?;
+        Some(Self {
+            bits,
+            unsigned: bounds.map(|bound| bound as u64),
+            signed: bounds,
+            low_unsigned: bounds.map(|bound| bound as u32),
+            low_signed: bounds.map(|bound| bound as i32),
+        })
+    }
+
+    fn reconciled_in_general(mut self) -> Option<Self> {
         self.bounds_from_bits()?;
         if let Some(value) = self.as_constant() {
             return Some(Self::constant(value));

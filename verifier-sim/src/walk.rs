@@ -85,8 +85,9 @@ struct Walk<'a> {
     always_precise: &'a BTreeSet<(Slot, Reg)>,
     observer: &'a mut dyn FnMut(&Visit<'_>),
     points: Vec<Point>,
-    state: State,
-    pending: Vec<State>,
+    state: Box<State>,
+    #[expect(clippy::vec_box, reason = "a state is large, and would be copied in and out")]
+    pending: Vec<Box<State>>,
     kept: KeptStates,
     history: History,
     trails: Trails,
@@ -110,7 +111,7 @@ pub(crate) fn walk<'a>(
 ) -> Result<Facts, Refusal> {
     let (mut facts, mut history) = (Facts::default(), History::default());
     facts.narrow_definitions = vec![false; program.code.len()];
-    let mut state = State::new(facts.add_root(Slot(0)), Slot(0), history.start_segment(None));
+    let mut state = Box::new(State::new(facts.add_root(Slot(0)), Slot(0), history.start_segment(None)));
     state.write(Reg::R1, state.fresh(Value::Pointer(Pointer::to(Region::Context))));
     let mut walk = Walk {
         program,
@@ -133,7 +134,7 @@ pub(crate) fn walk<'a>(
     };
     loop {
         walk.follow_path()?;
-        match walk.pending.pop().or_else(|| walk.start_global_function()) {
+        match walk.pending.pop().or_else(|| walk.start_global_function().map(Box::new)) {
             Some(state) => walk.state = state,
             None => break,
         }
@@ -235,7 +236,7 @@ impl Walk<'_> {
     }
 
     /// Leaves `other` to be walked once the current path is done.
-    fn postpone(&mut self, other: State) -> Result<(), Refusal> {
+    fn postpone(&mut self, other: Box<State>) -> Result<(), Refusal> {
         if self.pending.len() == PENDING_LIMIT {
             return Err(self.trails.too_complex(self.program, &self.state, Limit::PendingJumps));
         }

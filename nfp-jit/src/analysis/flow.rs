@@ -6,7 +6,7 @@
 use cranelift_entity::SecondaryMap;
 use smallvec::SmallVec;
 
-use crate::ir::{Block, ENTRY};
+use crate::ir::{Block, ENTRY, table};
 
 pub(crate) type Blocks = SmallVec<[Block; 2]>;
 
@@ -14,6 +14,7 @@ pub(crate) type Blocks = SmallVec<[Block; 2]>;
 struct Place {
     /// Position in reverse postorder, if reachable.
     rank: Option<u32>,
+    successors: Blocks,
     /// One entry for each edge, in reverse postorder.
     predecessors: Blocks,
     dominator: Option<Block>,
@@ -35,13 +36,13 @@ pub(crate) struct Flow {
 
 impl Flow {
     pub(crate) fn new(block_count: usize, successors: impl Fn(Block) -> Blocks) -> Self {
-        let order = reverse_postorder(&successors);
-        let mut places: SecondaryMap<Block, Place> = SecondaryMap::with_capacity(block_count);
+        let order = reverse_postorder(block_count, &successors);
+        let mut places: SecondaryMap<Block, Place> = table(block_count);
         for (rank, &block) in order.iter().enumerate() {
             places[block].rank = Some(rank as u32);
-            for successor in successors(block) {
-                places[successor].predecessors.push(block);
-            }
+            let successors = successors(block);
+            successors.iter().for_each(|&successor| places[successor].predecessors.push(block));
+            places[block].successors = successors;
         }
         let mut flow = Self { tree_order: order.clone(), order, places };
         flow.find_dominators();
@@ -66,6 +67,10 @@ impl Flow {
 
     pub(crate) fn rank(&self, block: Block) -> u32 {
         self.places[block].rank.unwrap_or(u32::MAX)
+    }
+
+    pub(crate) fn successors(&self, block: Block) -> impl Iterator<Item = Block> {
+        self.places[block].successors.iter().copied()
     }
 
     pub(crate) fn predecessors(&self, block: Block) -> &[Block] {
@@ -130,7 +135,7 @@ impl Flow {
                 self.places[parent].tree_size += self.places[block].tree_size;
             }
         }
-        let mut next_child: SecondaryMap<Block, u32> = SecondaryMap::new();
+        let mut next_child: SecondaryMap<Block, u32> = table(self.places.iter().len());
         for &block in &self.order {
             if let Some(parent) = self.dominator(block) {
                 self.places[block].tree_start = next_child[parent];
@@ -170,9 +175,9 @@ impl Flow {
     }
 }
 
-fn reverse_postorder(successors: impl Fn(Block) -> Blocks) -> Vec<Block> {
-    let mut seen: SecondaryMap<Block, bool> = SecondaryMap::new();
-    let mut order = Vec::new();
+fn reverse_postorder(block_count: usize, successors: impl Fn(Block) -> Blocks) -> Vec<Block> {
+    let mut seen: SecondaryMap<Block, bool> = table(block_count);
+    let mut order = Vec::with_capacity(block_count);
     let mut path = vec![(ENTRY, successors(ENTRY).into_iter())];
     seen[ENTRY] = true;
     while let Some((block, rest)) = path.last_mut() {

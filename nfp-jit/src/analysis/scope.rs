@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{Bounds, Flow};
-use crate::ir::{Block, ENTRY, End, Graph, Node, Op, Value};
+use crate::ir::{Block, ENTRY, End, Graph, Node, Op, Value, table};
 
 /// After this many walks, whatever still changes in a loop is unknown.
 const MAX_WALKS: u32 = 12;
@@ -37,9 +37,9 @@ impl<'a> Scope<'a> {
     pub(crate) fn new(graph: &Graph, flow: &'a Flow) -> Self {
         let mut scope = Self {
             flow,
-            bounds: SecondaryMap::with_capacity(graph.nodes.len()),
+            bounds: table(graph.nodes.len()),
             incoming: SecondaryMap::new(),
-            reached: SecondaryMap::new(),
+            reached: table(graph.blocks.len()),
             outcomes: FxHashMap::default(),
             undo: Vec::new(),
             path: Vec::new(),

@@ -10,9 +10,14 @@ mod op;
 mod text;
 mod validate;
 
-use cranelift_entity::{PrimaryMap, SecondaryMap, entity_impl};
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use cranelift_entity::{EntityRef, PrimaryMap, SecondaryMap, entity_impl};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+
+use crate::analysis::Flow;
 
 pub(crate) use cursor::{Cursor, Pair};
 pub(crate) use fields::{Fields, Shape};
@@ -43,6 +48,13 @@ pub(crate) struct Site(u32);
 entity_impl!(Site, "site");
 
 pub(crate) type Values = SmallVec<[Value; 4]>;
+
+/// A map that has its first `length` keys from the start. Growing one key by key is several times slower.
+pub(crate) fn table<K: EntityRef, V: Clone + Default>(length: usize) -> SecondaryMap<K, V> {
+    let mut table = SecondaryMap::new();
+    table.resize(length);
+    table
+}
 
 /// An operation and its operands.
 #[derive(Clone, PartialEq, Eq, Hash, Debug)]
@@ -160,6 +172,7 @@ pub(crate) struct Graph {
     pub(crate) blocks: PrimaryMap<Block, BlockData>,
     constants: FxHashMap<u32, Value>,
     replacements: SecondaryMap<Value, Option<Value>>,
+    latest_flow: RefCell<Option<Rc<Flow>>>,
 }
 
 impl Graph {
@@ -172,6 +185,7 @@ impl Graph {
             blocks: PrimaryMap::new(),
             constants: FxHashMap::default(),
             replacements: SecondaryMap::new(),
+            latest_flow: RefCell::new(None),
         };
         graph.nodes.push(Node::new(Op::Undefined, &[]));
         graph.add_block(Site::default());
@@ -256,14 +270,18 @@ impl Graph {
     }
 
     pub(crate) fn use_counts(&self) -> SecondaryMap<Value, u32> {
-        let mut counts = SecondaryMap::new();
+        let mut counts = table(self.nodes.len());
         self.uses().for_each(|(_, value)| counts[value] += 1);
         counts
     }
 
-    pub(crate) fn flow(&self) -> crate::analysis::Flow {
-        crate::analysis::Flow::new(self.blocks.len(), |block| {
-            self.blocks[block].end.edges().iter().map(|edge| edge.to).collect()
-        })
+    /// Most passes leave the edges alone, and seeing that is much quicker than analysing them again.
+    pub(crate) fn flow(&self) -> Rc<Flow> {
+        let successors = |block: Block| self.blocks[block].end.edges().iter().map(|edge| edge.to);
+        let mut latest = self.latest_flow.borrow_mut();
+        latest
+            .take_if(|flow| !flow.order().iter().all(|&block| successors(block).eq(flow.successors(block))));
+        let analyse = || Rc::new(Flow::new(self.blocks.len(), |block| successors(block).collect()));
+        Rc::clone(latest.get_or_insert_with(analyse))
     }
 }

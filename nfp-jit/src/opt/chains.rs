@@ -6,11 +6,11 @@
 
 use cranelift_entity::SecondaryMap;
 
-use crate::ir::{Graph, Node, Op, Value};
+use crate::ir::{Graph, Node, Op, Value, table};
 
 pub(crate) fn run(graph: &mut Graph) {
     let uses = graph.use_counts();
-    let mut positions: SecondaryMap<Value, Option<usize>> = SecondaryMap::new();
+    let mut positions: SecondaryMap<Value, Option<usize>> = table(graph.nodes.len());
     for block in graph.blocks.keys() {
         let body = std::mem::take(&mut graph.blocks[block].body);
         body.iter().enumerate().for_each(|(position, &value)| positions[value] = Some(position));

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::writes::overlap;
 use crate::analysis::{Flow, Scope};
-use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Value, Values};
+use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Value, Values, table};
 use crate::select::{compose, equality, memory};
 
 /// How far a window may reach from its first load, and how wide it may be. The driver reads as far.
@@ -106,7 +106,7 @@ fn find_windows(graph: &Graph, flow: &Flow, scope: &Scope, merge: bool) -> Vec<W
     let disturbed_loops: FxHashSet<Block> = disturbed.flat_map(|&block| flow.loops(block)).collect();
 
     let mut windows: Vec<Window> = Vec::new();
-    let mut left_open: SecondaryMap<Block, Open> = SecondaryMap::new();
+    let mut left_open: SecondaryMap<Block, Open> = table(graph.blocks.len());
     for &block in flow.order() {
         let earlier = flow.predecessors(block).iter().filter(|&&from| flow.rank(from) < flow.rank(block));
         let mut open = earlier.map(|&from| left_open[from].clone()).reduce(common).unwrap_or_default();
@@ -246,7 +246,7 @@ impl Window {
         let cost = |fields: &Fields, care: u32, into_transfer: bool| {
             compose::cost_from_transfers(fields, care, &zeros, into_transfer, &|source| source >= word(0))
         };
-        let layout_cost = |&layout: &Layout| {
+        let cost_below = |limit: u32, layout: Layout| {
             let laid_out =
                 |source| self.loads.contains(&source).then(|| layout.fields(&graph.nodes[source], word));
             let user_cost = |(fields, usage): &(Fields, Use)| {
@@ -260,16 +260,21 @@ impl Window {
                     }
                 }
             };
-            memory::read_cost(self.words(layout))
-                + memory::address_cost(graph, self.space, self.address[0], layout.start)
-                + users.iter().map(user_cost).sum::<u32>()
+            let command = memory::read_cost(self.words(layout))
+                + memory::address_cost(graph, self.space, self.address[0], layout.start);
+            users
+                .iter()
+                .map(user_cost)
+                .try_fold(command, |sum, cost| Some(sum + cost).filter(|&sum| sum < limit))
         };
         let starts = (0..4).map(|skew| self.start - skew).chain((self.start > 3).then_some(0));
         let starts = starts.filter(|&start| start >= self.floor && self.end - start <= REACH);
         let layouts =
             starts.flat_map(|start| [ByteOrder::Little, ByteOrder::Big].map(|order| Layout { start, order }));
         let plain = Layout { start: self.start, order: ByteOrder::Little };
-        if users.is_empty() { plain } else { layouts.min_by_key(layout_cost).unwrap_or(plain) }
+        let cheaper =
+            |best: (u32, Layout), layout| cost_below(best.0, layout).map_or(best, |cost| (cost, layout));
+        if users.is_empty() { plain } else { layouts.fold((u32::MAX, plain), cheaper).1 }
     }
 }
 

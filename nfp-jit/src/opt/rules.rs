@@ -1,13 +1,14 @@
 //! Reads the rewrite rules in `rules.txt`, and matches them against the IR.
 
-use std::sync::LazyLock;
+use std::mem::discriminant;
+use std::sync::{LazyLock, OnceLock};
 
 use smallvec::SmallVec;
 
 use crate::analysis::Bounds;
 use crate::ir::{Graph, Node, Op, Value};
 
-const OPERATIONS: [(&str, Op); 16] = [
+static OPERATIONS: [(&str, Op); 16] = [
     ("add", Op::Add),
     ("sub", Op::Sub),
     ("and", Op::And),
@@ -26,10 +27,21 @@ const OPERATIONS: [(&str, Op); 16] = [
     ("lesswide", Op::LessWide),
 ];
 
-static RULES: LazyLock<Vec<Rule>> = LazyLock::new(|| rule_lines().map(Rule::parse).collect());
+/// The rules whose pattern starts with `op`. They are read when they are first needed.
+fn rules_for(op: &Op) -> &'static [Rule] {
+    static RULES: [OnceLock<Vec<Rule>>; OPERATIONS.len()] = [const { OnceLock::new() }; _];
+    let Some(index) = OPERATIONS.iter().position(|(_, known)| discriminant(known) == discriminant(op)) else {
+        return &[];
+    };
+    let name = OPERATIONS[index].0;
+    let is_for_op = |line: &&str| line[1..].strip_prefix(name).is_some_and(|rest| rest.starts_with(' '));
+    RULES[index].get_or_init(|| rule_lines().filter(is_for_op).map(Rule::parse).collect())
+}
 
 fn rule_lines() -> impl Iterator<Item = &'static str> {
-    include_str!("rules.txt").lines().filter(|line| line.starts_with('('))
+    static LINES: LazyLock<Vec<&str>> =
+        LazyLock::new(|| include_str!("rules.txt").lines().filter(|line| line.starts_with('(')).collect());
+    LINES.iter().copied()
 }
 
 #[derive(Debug)]
@@ -73,7 +85,7 @@ impl Matcher<'_> {
     /// The first rule that applies to `node`.
     pub(super) fn find(&self, node: &Node) -> Option<(&'static Rule, Bindings)> {
         let mut bindings = Bindings::default();
-        let rule = RULES.iter().find(|rule| {
+        let rule = rules_for(&node.op).iter().find(|rule| {
             bindings.0.clear();
             self.matches_node(&rule.pattern, node, &mut bindings)
                 && rule.condition.as_ref().is_none_or(|condition| self.bound(condition, &bindings).min > 0)
@@ -83,7 +95,7 @@ impl Matcher<'_> {
 
     fn matches_node(&self, pattern: &Expression, node: &Node, bindings: &mut Bindings) -> bool {
         let Expression::Apply(op, operands) = pattern else { return false };
-        if std::mem::discriminant(op) != std::mem::discriminant(&node.op) {
+        if discriminant(op) != discriminant(&node.op) {
             return false;
         }
         let bound = bindings.0.len();

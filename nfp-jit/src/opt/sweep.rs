@@ -4,7 +4,7 @@ use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 
 use crate::analysis::Flow;
-use crate::ir::{Block, Graph, Op, Value};
+use crate::ir::{Block, Graph, Op, Value, Values, table};
 
 /// Which instructions stay even though nothing needs them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub(crate) enum Keep {
 }
 
 /// For each parameter, the values that its edges pass.
-pub(crate) type Incoming = SecondaryMap<Value, Vec<Value>>;
+pub(crate) type Incoming = FxHashMap<Value, Values>;
 
 pub(crate) fn run(graph: &mut Graph, keep: Keep) {
     let flow = graph.flow();
@@ -39,10 +39,10 @@ pub(crate) fn run(graph: &mut Graph, keep: Keep) {
 }
 
 pub(crate) fn incoming(graph: &Graph) -> Incoming {
-    let mut incoming = Incoming::new();
+    let mut incoming = Incoming::default();
     for edge in graph.blocks.values().flat_map(|data| data.end.edges()) {
         for (&param, &arg) in graph.blocks[edge.to].params.iter().zip(&edge.args) {
-            incoming[param].push(arg);
+            incoming.entry(param).or_default().push(arg);
         }
     }
     incoming
@@ -56,10 +56,12 @@ pub(crate) fn needed(graph: &Graph, keep: Keep) -> SecondaryMap<Value, bool> {
         let is_kept = |&&value: &&Value| keep == Keep::Instructions || graph.nodes[value].op.has_effect();
         pending.extend(data.body.iter().filter(is_kept).chain(data.end.operands()));
     }
-    let mut needed = SecondaryMap::with_capacity(graph.nodes.len());
+    let mut needed = table(graph.nodes.len());
     while let Some(value) = pending.pop() {
         if !std::mem::replace(&mut needed[value], true) {
-            pending.extend(graph.nodes[value].args.iter().chain(&incoming[value]));
+            let node = &graph.nodes[value];
+            let inputs = if node.op == Op::Param { incoming.get(&value) } else { Some(&node.args) };
+            pending.extend_from_slice(inputs.map_or(&[], |inputs| inputs));
         }
     }
     needed
@@ -70,12 +72,13 @@ fn replace_redundant_params(graph: &mut Graph, flow: &Flow) -> bool {
     let incoming = incoming(graph);
     let mut changed = false;
     for &block in flow.order() {
-        let mut seen: FxHashMap<Vec<Value>, Value> = FxHashMap::default();
+        let mut seen: FxHashMap<Values, Value> = FxHashMap::default();
         for param in graph.blocks[block].params.clone() {
             if graph.resolve(param) != param {
                 continue;
             }
-            let args: Vec<Value> = incoming[param].iter().map(|&arg| graph.resolve(arg)).collect();
+            let args: Values =
+                incoming.get(&param).into_iter().flatten().map(|&arg| graph.resolve(arg)).collect();
             let same = only_value(graph, param, &args).unwrap_or_else(|| *seen.entry(args).or_insert(param));
             if same != param {
                 graph.replace(param, same);

@@ -7,7 +7,7 @@
 use cranelift_entity::{EntityRef, SecondaryMap};
 
 use crate::analysis::{Flow, Scope};
-use crate::ir::{Block, Cursor, Edge, End, Graph, Node, Op, Value, Variable};
+use crate::ir::{Block, Cursor, Edge, End, Graph, Node, Op, Value, Variable, table};
 
 /// How many blocks an edge may skip at once, and how long each may be.
 const MAX_BLOCKS: usize = 8;
@@ -87,11 +87,11 @@ fn follow(graph: &mut Graph, flow: &Flow, scope: &mut Scope, from: Block, index:
 }
 
 fn take(graph: &mut Graph, shortcuts: Vec<Shortcut>) {
-    let mut homes: SecondaryMap<Value, Option<Block>> = SecondaryMap::new();
+    let mut homes: SecondaryMap<Value, Option<Block>> = table(graph.nodes.len());
     for (block, data) in graph.blocks.iter() {
         data.params.iter().chain(&data.body).for_each(|&value| homes[value] = Some(block));
     }
-    let mut escapes: SecondaryMap<Value, bool> = SecondaryMap::new();
+    let mut escapes: SecondaryMap<Value, bool> = table(graph.nodes.len());
     graph.uses().for_each(|(block, value)| escapes[value] |= homes[value] != Some(block));
     // A shortcut's own block will use the values that the skipped edges passed on.
     for shortcut in &shortcuts {

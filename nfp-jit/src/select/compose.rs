@@ -69,25 +69,30 @@ pub(crate) fn plan(fields: &Fields, care: u32, zeros: Zeros, into_transfer: bool
         return Plan::of(Source::Const(cheapest_constant(flip, care)));
     }
     let mut best = Best { plan: None, into_transfer };
-    let union = |pieces: &[Piece], start: Plan, care: u32| {
+    let union = |care: u32| {
+        if let [piece] = pieces[..] {
+            let mut plan = Plan::of(piece.source);
+            plan.result = piece.isolate(&mut plan, care);
+            return plan;
+        }
         let mut best = Best { plan: None, into_transfer };
-        best.offer_unions(pieces, &start, care);
+        best.offer_unions(&pieces, 0, care);
         best.finish()
     };
     let nothing = Plan::of(Source::Const(0));
     if flip == 0 {
-        return union(&pieces, nothing, care);
+        return union(care);
     }
     if flip & covered == 0 {
         // The constant has bits of its own, so it can be the start or the last term.
-        best.offer_unions(&pieces, &Plan::of(Source::Const(flip)), care);
+        best.offer_unions(&pieces, flip, care);
         let (number, shift) = as_operand(flip);
-        let rest = union(&pieces, nothing.clone(), care & !flip);
+        let rest = union(care & !flip);
         best.offer(
             rest.then(|rest| Step::binary(Kind::Logic(ShiftOp::Or, shift), rest, Source::Const(number))),
         );
     }
-    let mut plain = union(&pieces, nothing.clone(), care);
+    let mut plain = union(care);
     best.offer(plain.clone().then(|plain| Step::binary(Kind::Alu(AluOp::Xor), plain, Source::Const(flip))));
     if flip == care {
         let last = plain.pop_if(|kind| matches!(kind, Kind::Logic(ShiftOp::B, _)));
@@ -125,7 +130,9 @@ pub(crate) fn cheapest_constant(number: u32, care: u32) -> u32 {
 
 /// A number as a right operand: eight bits and a rotation, or else the number itself.
 fn as_operand(number: u32) -> (u32, Shift) {
-    let amount = (0..32).find(|&amount| number.rotate_left(amount) <= 0xff).unwrap_or(0);
+    // The eight bits either wrap around the ends of the word, or start at its lowest one.
+    let mut amounts = (0..8).chain([32 - number.trailing_zeros()]);
+    let amount = amounts.find(|&amount| number.rotate_left(amount) <= 0xff).unwrap_or(0) % 32;
     (number.rotate_left(amount), rotation(amount))
 }
 
@@ -152,17 +159,20 @@ type Pieces = SmallVec<[Piece; 4]>;
 impl Piece {
     /// The shifts that put the piece in place, each with the other bits that it brings along.
     fn shifts(self) -> impl Iterator<Item = (Shift, u32)> {
-        let amount = self.rotate as u8;
-        let shifts = [Shift::right(amount), Shift::left(32 - amount), rotation(self.rotate)];
-        shifts.into_iter().skip(if amount == 0 { 2 } else { 0 }).filter_map(move |shift| {
-            let (_, kept) = as_rotation(shift);
-            (self.mask & !kept == 0)
-                .then_some((shift, self.live.rotate_right(self.rotate) & kept & !self.mask))
-        })
+        let (amount, stray) = (self.rotate as u8, self.live.rotate_right(self.rotate) & !self.mask);
+        // A plain shift keeps one side of the point where the rotation wraps, if the piece is all there.
+        let low = u32::MAX >> amount;
+        let plain = match self.mask & low {
+            _ if amount == 0 => None,
+            0 => Some((Shift::left(32 - amount), stray & !low)),
+            kept => (kept == self.mask).then(|| (Shift::right(amount), stray & low)),
+        };
+        plain.into_iter().chain([(rotation(self.rotate), stray)])
     }
 
     fn clean_shift(self, care: u32) -> Option<Shift> {
-        self.shifts().find(|(_, stray)| stray & care == 0).map(|(shift, _)| shift)
+        // The first has the fewest stray bits.
+        self.shifts().next().filter(|(_, stray)| stray & care == 0).map(|(shift, _)| shift)
     }
 
     /// The bytes and shift with which `ld_field` can place it.
@@ -257,30 +267,40 @@ impl Best {
         self.plan.expect("every set of pieces has a plan").1
     }
 
-    /// Offers the ways to OR the pieces onto the constant `start`.
-    fn offer_unions(&mut self, pieces: &[Piece], start: &Plan, care: u32) {
-        let Source::Const(constant) = start.result else { return };
+    /// Offers the ways to OR the pieces onto `constant`.
+    fn offer_unions(&mut self, pieces: &[Piece], constant: u32, care: u32) {
         let covered = pieces.iter().fold(constant, |bits, piece| bits | piece.mask);
-        let insertion = |piece: &Piece, insert_clean: bool| {
+        // How each piece can be inserted, and whether it could be ORed in just as well.
+        let insertion = |piece: &Piece| {
             let (bytes, shift) = piece.as_bytes(care)?;
-            let is_alone = byte_bits(bytes) & covered == piece.mask;
-            (is_alone && (insert_clean || piece.clean_shift(care).is_none())).then_some((bytes, shift))
+            let is_clean = || piece.clean_shift(care).is_some();
+            (byte_bits(bytes) & covered == piece.mask).then(|| (bytes, shift, is_clean()))
         };
+        let insertions: SmallVec<[_; 4]> = pieces.iter().map(insertion).collect();
         let count = pieces.len();
-        let pairs = (0..count).flat_map(|high| (0..count).map(move |low| (high, low)));
-        let firsts = pairs.filter(|&(high, low)| pieces[high].rotate == pieces[low].rotate);
-        let firsts: SmallVec<[_; 8]> =
-            if constant == 0 { firsts.map(Some).collect() } else { smallvec::smallvec![None] };
+        let mut firsts: SmallVec<[_; 8]> = SmallVec::new();
+        for high in (0..count).filter(|_| constant == 0) {
+            let partners = (0..count).filter(|&low| pieces[high].rotate == pieces[low].rotate);
+            firsts.extend(partners.map(|low| Some((high, low))));
+        }
+        // Each piece takes a word, except that the first may be in place or share a funnel shift.
+        let may_save = firsts.len() > count || pieces.iter().any(|piece| piece.rotate == 0);
+        let least = WORD * (count as u32 - u32::from(may_save));
+        if constant != 0 {
+            firsts.push(None);
+        }
         for first in firsts {
-            let rest = || {
-                (0..count)
-                    .filter(|&at| first.is_none_or(|(high, low)| at != high && at != low))
-                    .map(|at| pieces[at])
-            };
-            for insert_clean in [false, true].into_iter().take(if rest().count() == 0 { 1 } else { 2 }) {
-                let inserted = rest().filter_map(|piece| insertion(&piece, insert_clean));
-                let care = inserted.fold(care, |care, (bytes, _)| care & !byte_bits(bytes));
-                let mut plan = start.clone();
+            let rest = || (0..count).filter(|&at| first.is_none_or(|(high, low)| at != high && at != low));
+            let has_choice = rest().any(|at| matches!(insertions[at], Some((_, _, true))));
+            for insert_clean in [false, true].into_iter().take(1 + usize::from(has_choice)) {
+                if self.plan.as_ref().is_some_and(|&(cost, _)| cost <= least) {
+                    return;
+                }
+                let inserted =
+                    |at: usize| insertions[at].filter(|&(_, _, is_clean)| insert_clean || !is_clean);
+                let care =
+                    rest().filter_map(inserted).fold(care, |care, (bytes, ..)| care & !byte_bits(bytes));
+                let mut plan = Plan::of(Source::Const(constant));
                 plan.result = match first {
                     None => plan.result,
                     Some((only, same)) if only == same => pieces[only].isolate(&mut plan, care),
@@ -289,12 +309,16 @@ impl Best {
                         None => continue,
                     },
                 };
-                rest()
-                    .filter(|piece| insertion(piece, insert_clean).is_none())
-                    .for_each(|piece| or_onto(&mut plan, piece, care));
-                for piece in rest() {
-                    if let Some((bytes, shift)) = insertion(&piece, insert_clean) {
-                        plan.push(Step::binary(Kind::Insert { bytes, shift }, plan.result, piece.source));
+                for at in rest().filter(|&at| inserted(at).is_none()) {
+                    or_onto(&mut plan, pieces[at], care);
+                }
+                for at in rest() {
+                    if let Some((bytes, shift, _)) = inserted(at) {
+                        plan.push(Step::binary(
+                            Kind::Insert { bytes, shift },
+                            plan.result,
+                            pieces[at].source,
+                        ));
                     }
                 }
                 self.offer(plan);

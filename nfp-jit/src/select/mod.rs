@@ -20,7 +20,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use crate::analysis::{Bounds, Flow, Scope};
-use crate::ir::{Block, ENTRY, Graph, Op, Site, Value};
+use crate::ir::{Block, ENTRY, Graph, Op, Site, Value, table};
 use crate::mir::{self, Input, Inputs, Inst, Kind, Place, Test};
 use plan::{Plan, Source};
 
@@ -48,7 +48,7 @@ pub(crate) fn run(graph: &Graph, stack_words: Range<u16>, optimize: bool) -> (mi
             optimize,
             dead: &dead,
             program: mir::Program { blocks, stack_words: stack_words.clone() },
-            demand: SecondaryMap::with_capacity(graph.nodes.len()),
+            demand: table(graph.nodes.len()),
             aliases: SecondaryMap::new(),
             fused: SecondaryMap::new(),
             next_value: graph.nodes.len(),
@@ -82,9 +82,9 @@ struct Known {
 impl Known {
     fn new(graph: &Graph, flow: &Flow) -> Self {
         let mut known = Self {
-            results: SecondaryMap::new(),
-            operands: SecondaryMap::new(),
-            tested: SecondaryMap::new(),
+            results: table(graph.nodes.len()),
+            operands: table(graph.nodes.len()),
+            tested: table(graph.blocks.len()),
             uses: graph.use_counts(),
             comparisons: SecondaryMap::new(),
             writes: SecondaryMap::new(),

@@ -95,3 +95,18 @@ fn a_masked_and_scaled_index_keeps_its_bounds_and_alignment() {
     let index = apply(Scalar::UNKNOWN, AluOp::And, 15).and_then(|set| apply(set, AluOp::Lsh, 2)).unwrap();
     assert_eq!((index.umin(), index.umax(), index.bits().unknown()), (0, 60, 0b11_1100));
 }
+
+#[test]
+fn the_short_cut_for_small_numbers_changes_nothing() {
+    let mut compared = 0;
+    for seed in 0..20 * ROUNDS {
+        let rng = &mut Rng::with_seed(seed);
+        let unsigned = sample(rng).0.unsigned;
+        let mut part = || if rng.u8(..3) == 0 { Scalar::UNKNOWN } else { sample(rng).0 };
+        let (bits, signed, low_unsigned) = (part().bits, part().signed, part().low_unsigned);
+        let mixed = Scalar { bits, unsigned, signed, low_unsigned, low_signed: part().low_signed };
+        assert_eq!(mixed.reconciled(), mixed.reconciled_in_general(), "{mixed:x?}");
+        compared += u32::from(mixed.umax() < 1 << 31 && mixed.reconciled().is_some());
+    }
+    assert!(compared > 200, "{compared}");
+}

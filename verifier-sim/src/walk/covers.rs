@@ -36,16 +36,15 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn states(&mut self, old: &State, new: &State) -> bool {
-        let current = Reg::ALL[..Reg::R10.index()].iter().map(|&reg| old.location(reg));
-        let saved = (0..old.depth()).flat_map(|depth| Reg::CALLEE_SAVED.map(|reg| Location::reg(depth, reg)));
-        let same_registers = current.chain(saved).all(|location| {
-            !self.is_read(location)
-                || old
-                    .cell(location)
+        let depth = old.depth();
+        let mut current = Reg::ALL[..Reg::R10.index()].iter().zip(old.regs.iter().zip(&new.regs));
+        let mut saved = (0..depth).flat_map(|depth| Reg::CALLEE_SAVED.map(|reg| Location::reg(depth, reg)));
+        current.all(|(&reg, (old, new))| self.registers(Location::reg(depth, reg), old, new))
+            && saved.all(|location| {
+                old.cell(location)
                     .zip(new.cell(location))
-                    .is_some_and(|(old, new)| self.cells(location, old, new))
-        });
-        same_registers
+                    .is_some_and(|(old, new)| self.registers(location, old, new))
+            })
             && (0..=old.depth()).all(|depth| {
                 let (old, new) = (old.stack(depth), new.stack(depth));
                 let length = if self.is_exact() { old.len().max(new.len()) } else { old.len() };
@@ -71,6 +70,10 @@ impl Comparison<'_> {
 
     fn is_precise(&self, location: Location) -> bool {
         !matches!(self.tolerance, Tolerance::Marked(marks) if !marks.precise.contains(location))
+    }
+
+    fn registers(&mut self, location: Location, old: &Cell, new: &Cell) -> bool {
+        !self.is_read(location) || self.cells(location, old, new)
     }
 
     fn cells(&mut self, location: Location, old: &Cell, new: &Cell) -> bool {

@@ -203,25 +203,36 @@ impl History {
 
     /// Ends the path of `state`, which would go on as the paths from `like` do, and so depends on the same.
     pub(super) fn prune(&mut self, state: &mut State, like: CheckpointId) {
+        self.take_marks(state, like);
+        if let Some(awaited) = self.awaited_by(like) {
+            self.follow(state, like, awaited);
+        }
+        self.end_path(&state.segment);
+    }
+
+    /// Makes the path of `state` use everything that the paths from `like` have used so far.
+    fn take_marks(&mut self, state: &State, like: CheckpointId) {
+        let Checkpoint { read, read_wide, precise, .. } = self[like];
+        read.for_each(|location| {
+            let is_wide = read_wide.contains(location);
+            self.note_read(&state.segment, location, if is_wide { Width::W64 } else { Width::W32 });
+            let Some(cell) = state.cell(location) else { return };
+            self.read_wide.extend(cell.narrow_definition.filter(|_| is_wide));
+            if precise.contains(location) && cell.value.scalar().is_some() {
+                let source = self.source(&state.segment, location, cell);
+                self.note_precise(&state.segment, source);
+            }
+        });
+    }
+
+    /// Gives the path a last checkpoint, which receives the marks that `like` gets until `awaited` closes.
+    fn follow(&mut self, state: &mut State, like: CheckpointId, awaited: CheckpointId) {
         let end = self.checkpoint(state);
         state.for_each_cell(|location, cell| {
             self[end].narrow_definitions.extend(cell.narrow_definition.map(|slot| (location, slot)));
         });
-        for location in self[like].read.iter() {
-            let width = if self[like].read_wide.contains(location) { Width::W64 } else { Width::W32 };
-            self.mark_read(end, location, width);
-            let is_number = state.cell(location).is_some_and(|cell| cell.value.scalar().is_some());
-            if is_number && self[like].precise.contains(location) {
-                self.mark_precise(end, Flow::Inherited(location));
-            }
-        }
-        self[end].awaits = self.awaited_by(like);
-        self.end_path(&state.segment);
-        if self[end].awaits.is_some() {
-            self[like].followers.push(end);
-        } else {
-            self.checkpoints.pop();
-        }
+        self[end].awaits = Some(awaited);
+        self[like].followers.push(end);
     }
 
     /// Whether some path from the checkpoint has yet to end. If so, it is on the current path.

@@ -110,7 +110,7 @@ impl Walk<'_> {
         }
         if keep {
             let checkpoint = history.checkpoint(state);
-            let kept = Kept { checkpoint, state: Box::new(state.clone()), hits: 0, misses: 0 };
+            let kept = Kept { checkpoint, state: state.clone(), hits: 0, misses: 0 };
             self.kept.lists.entry(key(state)).or_default().push(kept);
             self.kept.progress = (self.jumps, self.facts.steps);
         }
