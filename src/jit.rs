@@ -142,7 +142,7 @@ struct Document {
     programs: Vec<Entry>,
 }
 
-/// A program that was not compiled has no sizes.
+/// A program that was refused has no sizes, unless it is only too long.
 #[derive(Default, Serialize)]
 struct Entry {
     file: String,
@@ -204,12 +204,18 @@ impl Args {
     /// Fills in `entry` as far as the program gets.
     fn process(&self, file: &Path, program: &Program, profile: &Profile, entry: &mut Entry) -> Result<()> {
         let options = self.codegen.options();
-        let compiled = compile(file, program, profile, &options)?;
+        let facts = verified(file, program)?;
+        let compiled = xdpfit_nfp_jit::compile(program, &facts, profile, &options).map_err(|error| {
+            if let Error::Unaddressable { words, .. } = error {
+                entry.nfp_insns = Some(words);
+            }
+            not_compiled(file, program, &error)
+        })?;
         let words = compiled.image.words().len();
         (entry.nfp_insns, entry.stack_bytes) = (Some(words), Some(compiled.stack_bytes));
         entry.listing = self.listing.then(|| listing::text(program, &compiled, profile));
         if self.ir {
-            entry.ir = Some(xdpfit_nfp_jit::ir_text(program, &verified(file, program)?, profile, &options)?);
+            entry.ir = Some(xdpfit_nfp_jit::ir_text(program, &facts, profile, &options)?);
         }
         let too_long = || {
             let (file, name, room) = (file.display(), &program.name, profile.code_store);

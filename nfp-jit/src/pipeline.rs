@@ -15,7 +15,29 @@ use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, em
 /// How often the passes that uncover work for each other may repeat.
 const MAX_ROUNDS: usize = 4;
 
+/// Keeping a value for later saves words, but what does not fit the registers goes on the stack. If that
+/// overflows, these passes are left out, and then all of them.
+const LENGTHEN_LIVES: &[Pass] = &[Pass::Reads, Pass::Writes, Pass::Sink];
+
 pub(crate) fn compile(
+    program: &Program,
+    facts: &Facts,
+    profile: &Profile,
+    options: &Options,
+) -> Result<Compiled, Error> {
+    let overflows = |result: &Result<_, _>| matches!(result, Err(Error::Stack { .. }));
+    let result = run_passes(program, facts, profile, options);
+    if !overflows(&result) {
+        return result;
+    }
+    let without = |passes: &[Pass]| {
+        let options = Options { without: [&options.without, passes].concat(), ..options.clone() };
+        run_passes(program, facts, profile, &options)
+    };
+    [LENGTHEN_LIVES, Pass::ALL].into_iter().map(without).find(|result| !overflows(result)).unwrap_or(result)
+}
+
+fn run_passes(
     program: &Program,
     facts: &Facts,
     profile: &Profile,

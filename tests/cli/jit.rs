@@ -53,6 +53,10 @@ fn an_image_that_does_not_fit_is_measured_but_not_written() {
         .fails(1, "and the code store holds 100");
     assert!(result.json()["programs"][0]["nfp_insns"].as_u64().unwrap() > 100);
     assert_eq!(read(&image), b"old");
+
+    let text = format!("call bpf_get_prandom_u32\n{}exit", "w1 = w0\nw1 >>= 3\nw0 += w1\n".repeat(8000));
+    let result = xdpfit!("jit", scratch.file("huge.bpf", text), "--format=json").fails(1, "can address");
+    assert!(result.json()["programs"][0]["nfp_insns"].as_u64().unwrap() > 16_000);
 }
 
 #[test]

@@ -14,6 +14,9 @@ use crate::select::{compose, memory};
 /// The most bytes that one command writes.
 const MAX_BYTES: usize = 32;
 
+/// The most stores that are held back, each of which may keep a value alive.
+const MAX_HELD: usize = 64;
+
 /// Bytes on their way to offsets from one base. Each is in the low bits of its fields.
 struct Pending {
     base: Value,
@@ -40,10 +43,11 @@ pub(crate) fn gather(graph: &mut Graph, merge: bool) {
             cursor: Cursor { graph, block, site: Site::default() },
             scope: &scope,
             pending: Vec::new(),
+            held: 0,
         };
         for value in body {
             gatherer.visit(value);
-            if !merge {
+            if !merge || gatherer.held == MAX_HELD {
                 gatherer.flush();
             }
         }
@@ -57,6 +61,7 @@ struct Gatherer<'a> {
     scope: &'a Scope<'a>,
     /// In the order in which they must reach the packet.
     pending: Vec<Pending>,
+    held: usize,
 }
 
 impl Gatherer<'_> {
@@ -73,6 +78,7 @@ impl Gatherer<'_> {
                 let bytes =
                     range.zip(0..).map(|(at, byte)| (at, (Fields::of(args[1]).byte(8 * byte, 0), site)));
                 self.pending[index].bytes.extend(bytes);
+                self.held += 1;
                 return;
             }
             Op::Load { space: Space::Packet, offset, bytes } => {
@@ -113,6 +119,7 @@ impl Gatherer<'_> {
     }
 
     fn flush(&mut self) {
+        self.held = 0;
         for Pending { base, bytes } in std::mem::take(&mut self.pending) {
             let bytes: Vec<_> = bytes.into_iter().collect();
             for run in bytes.chunk_by(|a, b| a.0 + 1 == b.0).flat_map(|run| run.chunks(MAX_BYTES)) {

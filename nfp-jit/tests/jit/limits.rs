@@ -26,6 +26,25 @@ fn a_key_needs_room_in_the_stack() {
 }
 
 #[test]
+fn values_are_loaded_again_sooner_than_overflow_the_stack() {
+    let checks =
+        (0..200).map(|n| format!("r1 = *(u16 *)(r6 + {})\nif r1 == {} goto done\n", n * 7 % 250, 300 + n));
+    let program: Program = format!(
+        "r0 = 1\nr6 = *(u32 *)(r1 + 0)\nr2 = *(u32 *)(r1 + 4)\nr3 = r6\nr3 += 256\nif r3 > r2 goto done
+        {}r0 = 2\ndone:\nexit",
+        String::from_iter(checks)
+    )
+    .parse()
+    .unwrap();
+    let stack_used = |stack_size| {
+        let mut profile = Profile::default();
+        profile.stack_size = stack_size;
+        compile(&program, &facts(&program), &profile, &Options::default()).unwrap().stack_bytes
+    };
+    assert!(stack_used(512) > 16 && stack_used(16) <= 16);
+}
+
+#[test]
 fn an_image_must_end_within_the_address_space() {
     let mut profile = Profile::default();
     profile.start = Address(Address::LIMIT - 20);

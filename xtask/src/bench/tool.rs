@@ -159,14 +159,14 @@ pub(super) fn scaling() -> Result<()> {
     let mut rows = Vec::new();
     for (name, piece) in SHAPES {
         let (small, large) =
-            (compile(&program_of(piece, 1000)?, 20, 0)?, compile(&program_of(piece, 10_000)?, 5, 0)?);
+            (compile(&program_of(piece, 700)?, 20, 0)?, compile(&program_of(piece, 7000)?, 5, 0)?);
         let (time, memory) = (large.cpu_ms / small.cpu_ms, large.peak_mib / small.peak_mib);
         rows.push(format!(
             "{name} | {:.1} | {:.1} | {time:.1} | {:.1} | {:.1} | {memory:.1}",
             small.cpu_ms, large.cpu_ms, small.peak_mib, large.peak_mib
         ));
     }
-    print_table("Instructions | 1,000, CPU ms | 10,000 | Factor | 1,000, peak MiB | 10,000 | Factor", rows);
+    print_table("Instructions | 700, CPU ms | 7,000 | Factor | 700, peak MiB | 7,000 | Factor", rows);
 
     let mut rows = Vec::new();
     for turns in [120_000, 1_000_000] {
