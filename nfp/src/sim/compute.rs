@@ -9,7 +9,7 @@ const ONE: Bits = Bits::known(1);
 
 impl Machine {
     /// Executes an instruction that is neither a branch nor a command.
-    #[inline]
+    #[inline(always)]
     pub(super) fn compute(&mut self, insn: &Insn, trust: Trust) -> Result<(), Problem> {
         let inferred = |bits: Bits| if trust == Trust::Inferred { bits } else { Bits::JUNK };
         let (dest, result, flags) = match insn.form() {
@@ -94,7 +94,7 @@ impl Machine {
         self.write(dest, result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn alu(&self, a: Bits, op: AluOp, b: Bits, trust: Trust) -> Result<(Bits, Flags), Problem> {
         let logical = |result| (result, Flags::logical(result));
         let carry = self.shared.flags.carry;
@@ -151,7 +151,7 @@ impl Machine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn shifted(&self, bits: Bits, shift: Shift) -> Bits {
         let shifted = match shift {
             Shift::RotateRight(amount) => Some(bits.map(|bits| bits.rotate_right(amount.into()))),

@@ -113,6 +113,7 @@ impl Machine {
     }
 
     /// What `location` holds. One that does not exist is undefined.
+    #[inline]
     pub fn get(&self, location: Location) -> Bits {
         let held = match location {
             Location::Gpr(gpr) => self.gprs[gpr.bank as usize].get(usize::from(gpr.number)),
@@ -179,18 +180,18 @@ impl Machine {
         Ok(number)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn read(&mut self, operand: Operand) -> Result<Bits, Problem> {
         match operand {
             Operand::Imm(value) => Ok(Bits::known(value.into())),
             Operand::Reg(Reg::Gpr(gpr)) => Ok(*self.gpr(gpr)),
+            Operand::Reg(Reg::Xfer(number)) => Ok(self.get(Location::ReadXfer(number))),
             Operand::Reg(reg) => self.read_elsewhere(reg),
         }
     }
 
     fn read_elsewhere(&self, reg: Reg) -> Result<Bits, Problem> {
         Ok(match reg {
-            Reg::Xfer(number) => self.get(Location::ReadXfer(number)),
             Reg::XferIndexed(_) => {
                 self.indexed_xfer(false)?.map_or(Bits::JUNK, |number| self.get(Location::ReadXfer(number)))
             }
@@ -214,7 +215,7 @@ impl Machine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(&mut self, dest: Dest, bits: Bits) -> Result<(), Problem> {
         match dest {
             Dest::Discard => {}

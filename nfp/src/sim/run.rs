@@ -95,7 +95,7 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn compute(&mut self, position: usize) -> Result<(), Problem> {
         let word = &self.code.words[position];
         self.blamed = position;
@@ -146,7 +146,9 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         };
         self.account(position, None, cost);
         let after_slots = position + 1 + usize::from(form.defer());
-        (position + 1..after_slots).try_for_each(|slot| self.compute(slot))?;
+        for slot in position + 1..after_slots {
+            self.compute(slot)?;
+        }
         self.blamed = position;
 
         let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;

@@ -169,7 +169,7 @@ pub(super) fn scaling() -> Result<()> {
     print_table("Instructions | 700, CPU ms | 7,000 | Factor | 700, peak MiB | 7,000 | Factor", rows);
 
     let mut rows = Vec::new();
-    for turns in [120_000, 1_000_000] {
+    for turns in [110_000, 1_000_000] {
         let text = long_loop(turns)?;
         let steps = verify(&text.parse()?, &Default::default()).map(|facts| facts.steps());
         let usage = compile(&text, 2, i32::from(steps.is_err()))?;
