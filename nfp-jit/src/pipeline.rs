@@ -1,8 +1,8 @@
 //! The passes, in order.
 
-use xdpfit_bpf::Program;
+use xdpfit_bpf::{Insn, Program, Width};
 use xdpfit_nfp::{Address, Image, PADDING_WORDS, Profile, Trust, hazard};
-use xdpfit_verifier_sim::Facts;
+use xdpfit_verifier_sim::{Facts, Ranges};
 
 use crate::emit::encode::Line;
 use crate::ir::Graph;
@@ -102,9 +102,22 @@ fn lift_to_ssa(
 ) -> Result<(Lifted, Tracker), Error> {
     let marks =
         (options.zero_extension == ZeroExtension::Marked).then(|| xdpfit_verifier_sim::marks(program, facts));
-    let (promote_stack, observe) = (options.runs(Pass::Stack), options.locate_registers);
-    let mut lifted =
-        lift::run(&lift::Request { program, facts, profile, marks: marks.as_ref(), promote_stack, observe })?;
+    // Without alu32, an `int` is compared in 64 bits. The bounds of the later passes are unsigned, and so
+    // cannot tell that its high half is only a sign.
+    let compares_signed =
+        |insn| matches!(insn, Insn::Branch { width: Width::W64, cond, .. } if cond.is_signed());
+    let needs_ranges =
+        options.runs(Pass::Simplify) && program.code.iter().any(|(_, insn)| compares_signed(insn));
+    let ranges = needs_ranges.then(|| Ranges::new(program, facts));
+    let mut lifted = lift::run(&lift::Request {
+        program,
+        facts,
+        profile,
+        marks: marks.as_ref(),
+        ranges: ranges.as_ref(),
+        promote_stack: options.runs(Pass::Stack),
+        observe: options.locate_registers,
+    })?;
     let observations = promote::run(&mut lifted.graph, lifted.variable_count);
     let tracker = Tracker::new(&lifted.graph, observations, &lifted.origins);
     sweep::run(&mut lifted.graph, Keep::Instructions);

@@ -171,6 +171,20 @@ impl Lifter<'_> {
         self.write_sized(size, dst, result);
     }
 
+    /// The least value of the operands, if both are their low halves with the sign extended. Such numbers
+    /// compare in 64 bits as they do in 32.
+    fn least_if_narrow(&self, left: Reg, right: Operand) -> Option<i32> {
+        let least = |reg: Reg| {
+            let set = self.request.ranges?.before(self.slot, reg);
+            i32::try_from(set.smax()).and(i32::try_from(set.smin())).ok()
+        };
+        let right = match right {
+            Operand::Reg(reg) => least(reg)?,
+            Operand::Imm(number) => number,
+        };
+        Some(right.min(least(left)?))
+    }
+
     pub(super) fn branch(
         &mut self,
         width: Width,
@@ -185,11 +199,10 @@ impl Lifter<'_> {
         }
         let (mut a, mut b) = (self.read(left), self.operand(right));
         let is_small = |this: &Self| this.out.graph.as_constant(a[1]).is_some() && a[1] == b[1];
-        let halves = if width == Width::W32 || (is_small(self) && !cond.is_signed() && cond != Cond::Set) {
-            1
-        } else {
-            2
-        };
+        let least = self.least_if_narrow(left, right).filter(|_| width == Width::W64);
+        let is_signed = cond.is_signed() && least.is_none_or(i32::is_negative);
+        let is_narrow = least.is_some() || (is_small(self) && !is_signed && cond != Cond::Set);
+        let halves = if width == Width::W32 || is_narrow { 1 } else { 2 };
         if cond == Cond::Set {
             (0..halves).for_each(|half| a[half] = self.out.add(Op::And, &[a[half], b[half]]));
             b = self.out.constant_pair(0);
@@ -199,7 +212,7 @@ impl Lifter<'_> {
         }
         let ops = match cond {
             Cond::Eq | Cond::Ne | Cond::Set => [Op::Equal, Op::EqualWide],
-            _ if cond.is_signed() => [Op::Less, Op::LessWide],
+            _ if is_signed => [Op::Less, Op::LessWide],
             _ => [Op::Below, Op::BelowWide],
         };
         let test = Node::new(ops[halves - 1].clone(), &[&a[..halves], &b[..halves]].concat());

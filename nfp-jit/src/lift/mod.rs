@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Insn, Operand, Program, ProgramKind, Reg, Size, Slot, Width};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp::abi::{self, ExitCode};
-use xdpfit_verifier_sim::{Context, Facts, Kinds, Marks, Region, SlotFacts};
+use xdpfit_verifier_sim::{Context, Facts, Kinds, Marks, Ranges, Region, SlotFacts};
 
 use crate::ir::{Block, Cursor, ENTRY, End, Fields, Graph, Op, Pair, Site, Value, Variable};
 use crate::opt::promote::OBSERVED;
@@ -53,6 +53,8 @@ pub(crate) struct Request<'a> {
     pub(crate) profile: &'a Profile,
     /// With none, every 32-bit definition is zero-extended.
     pub(crate) marks: Option<&'a Marks>,
+    /// With these, 64-bit comparisons of small numbers become 32-bit ones.
+    pub(crate) ranges: Option<&'a Ranges>,
     /// Whether stack words may become values.
     pub(crate) promote_stack: bool,
     /// Whether to ask for the BPF registers before each instruction.
