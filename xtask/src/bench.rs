@@ -26,6 +26,8 @@ pub(crate) struct Args {
 enum Part {
     /// Our words, cycles and memory commands beside the driver's; also redraws docs/benchmarks.svg
     Code,
+    /// The examples in assembly language, beside the driver and the compiler
+    Limit,
     /// What each pass of the compiler saves
     Passes,
     /// The time and memory of `xdpfit jit`, beside `bpftool prog load`; this takes root
@@ -45,6 +47,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
         println!("## {}\n", part.to_possible_value().unwrap_or_default().get_name());
         match part {
             Part::Code => code::against_driver()?,
+            Part::Limit => code::against_assembly()?,
             Part::Passes => code::passes()?,
             Part::Compile => tool::against_bpftool()?,
             Part::Scaling => tool::scaling()?,

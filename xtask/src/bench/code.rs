@@ -1,6 +1,9 @@
 //! The quality of the compiler's output. These are counts, and the same on every machine.
 
-use anyhow::{Result, anyhow};
+use std::fs;
+
+use anyhow::{Context, Result, anyhow};
+use xdpfit_nfp::asm::{Source, assemble};
 use xdpfit_nfp::sim::Cost;
 use xdpfit_nfp::{Image, Profile, Trust};
 use xdpfit_nfp_jit::{Options, Pass, ZeroExtension, compile};
@@ -105,6 +108,29 @@ pub(super) fn against_driver() -> Result<()> {
 
     let bars: Vec<_> = entries.iter().map(|entry| &*entry.name).zip(ratios).collect();
     chart::draw(&root().join("docs/benchmarks.svg"), &bars)
+}
+
+/// The programs of `examples/microcode`, which show how small their jobs can get.
+pub(super) fn against_assembly() -> Result<()> {
+    let source = |name: &str| {
+        let text = fs::read_to_string(root().join("examples/microcode").join(name));
+        text.map(|text| Source { name: name.to_owned(), text }).map_err(|error| error.to_string())
+    };
+    let mut rows = Vec::new();
+    for entry in v3_corpus() {
+        let Ok(main) = source(&format!("{}.uc", entry.name)) else { continue };
+        let image = assemble([main], &Profile::default(), &mut |name, _| source(name)).image;
+        let image = image.with_context(|| format!("{}.uc does not assemble", entry.name))?;
+        let all = [
+            Figures::of(&entry, &Image::from_words(entry.driver().image), Trust::Inferred)?,
+            Figures::compiled(&entry, &Options::default())?,
+            Figures::of(&entry, &image, Trust::Inferred)?,
+        ];
+        let cells = [all.map(|one| one.words.to_string()), all.map(|one| one.cost.cycles.to_string())];
+        rows.push(format!("{} | {}", entry.name, cells.concat().join(" | ")));
+    }
+    print_table("Program | Driver's words | `jit` | Assembly | Driver's cycles | `jit` | Assembly", rows);
+    Ok(())
 }
 
 /// Each pass is left out alone, so the savings overlap and do not add up to that over `-O0`.
