@@ -206,7 +206,7 @@ impl FromStr for Program {
 
     fn from_str(text: &str) -> Result<Self, TextError> {
         let mut draft = Draft::default();
-        for (line, content) in (1..).zip(text.lines()) {
+        for (line, content) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
             draft.read_line(line, content).map_err(|message| TextError { line, message })?;
         }
         if draft.code.is_empty() {

@@ -2,10 +2,11 @@
 
 use std::{fmt, panic};
 
+use xdpfit_bpf::{Helper, Insn, Program, Reg};
 use xdpfit_nfp::sim::Cost;
 use xdpfit_nfp::{Image, Profile, Simulator, Trust};
 use xdpfit_nfp_jit::{Options, Pass, ZeroExtension, compile};
-use xdpfit_verifier_sim::{Facts, marks, verify};
+use xdpfit_verifier_sim::{Facts, Region, StackByte, marks, verify, verify_observed};
 use xdpfit_world::Room;
 
 use crate::{Case, Outcome, skip};
@@ -117,10 +118,37 @@ pub fn shrunk_report(case: Case, discrepancy: &Discrepancy, seed: u64) -> String
             == (&discrepancy.engine, discrepancy.symptom, wording(discrepancy))
     };
     // Most candidates are invalid, which our verifier tells much faster than the kernel.
-    let is_plausible = |case: &Case| {
-        discrepancy.engine == "the verifier" || verify(&case.program, &Default::default()).is_ok()
-    };
+    let is_plausible = |case: &Case| discrepancy.engine == "the verifier" || is_well_defined(&case.program);
     let small = crate::shrink(case, |case| is_plausible(case) && find(case).is_some_and(is_same));
     let last = find(&small).unwrap_or_else(|| discrepancy.clone());
     format!("; {}\n{small}", last.to_string().replace('\n', "\n; "))
+}
+
+/// Whether `program` verifies and reads only stack that it has written. Linux lets root read the rest, which
+/// the simulator reports just as it does a miscompilation.
+fn is_well_defined(program: &Program) -> bool {
+    let mut reads_junk = false;
+    let verified = verify_observed(program, &Default::default(), &mut |visit| {
+        let mut read = |reg: Reg, offset: i16, bytes: u64| {
+            let Some(pointer) = visit.reg(reg).pointer() else { return };
+            let Region::Stack { depth, .. } = pointer.region else { return };
+            let start = i64::from(pointer.offset) + i64::from(offset);
+            let mut offsets = start + pointer.variable.smin()..start + pointer.variable.smax() + bytes as i64;
+            reads_junk |= offsets.any(|offset| visit.stack_byte(depth, offset) == StackByte::Unwritten);
+        };
+        match (program.code[visit.slot()], visit.reg(Reg::R1).pointer().map(|pointer| pointer.region)) {
+            (Insn::Load { base, offset, size, .. }, _) => read(base, offset, size.bytes().into()),
+            (Insn::Atomic { base, offset, width, .. }, _) => read(base, offset, width.size().bytes().into()),
+            (Insn::CallHelper { helper: Helper::PERF_EVENT_OUTPUT }, _) => {
+                read(Reg::R4, 0, visit.reg(Reg::R5).scalar().map_or(0, |size| size.umax().min(512)));
+            }
+            (Insn::CallHelper { helper }, Some(Region::Map(map))) => {
+                let map = &program.maps[map.index()];
+                read(Reg::R2, 0, map.key_size.into());
+                read(Reg::R3, 0, if helper == Helper::MAP_UPDATE_ELEM { map.value_size.into() } else { 0 });
+            }
+            _ => {}
+        }
+    });
+    verified.is_ok() && !reads_junk
 }

@@ -209,6 +209,8 @@ fn operand_bits(op: AluOp, width: Width, src: Operand, result: u64) -> [u64; 2] 
     match (op, src) {
         // A divider that branches on its operands needs them defined, even for a result that nothing uses.
         _ if op.is_division() => [size.truncate(ALL); 2],
+        // So does a shift of two words that branches on whether it moves a whole one.
+        (_, Operand::Reg(_)) if result == 0 && op.is_shift() && width == Width::W64 => [0, 32],
         _ if result == 0 => [0, 0],
         (AluOp::Mov, _) => [0, result],
         (AluOp::And, Operand::Imm(mask)) => [result & i64::from(mask) as u64, 0],
