@@ -8,14 +8,14 @@ use anyhow::Result;
 use serde::Serialize;
 use xdpfit_bpf::Program;
 use xdpfit_nfp::Profile;
-use xdpfit_offload::{Rule, assess};
+use xdpfit_offload::{Assessment, Rule, assess};
 
 use crate::common::options::{Selection, Target};
 use crate::common::output::{print_json, stdout};
 use crate::common::status::Status;
 use crate::common::terminal::{self, safe};
 use crate::report::annotations;
-use crate::report::batch::{Batch, Unreadable};
+use crate::report::batch::{Batch, Input, Unreadable};
 use crate::report::budget::BudgetOptions;
 use crate::report::problem::{Kind, Problem};
 use crate::report::subject::Subject;
@@ -87,8 +87,7 @@ struct Document<'a> {
 
 pub(crate) fn main(args: Args) -> Result<Status> {
     let (profile, budget) = (args.target.profile()?, args.budget.read()?);
-    let mut batch =
-        Batch::run(&args.files, &args.selection, |file, program| Checked::new(file, program, &profile));
+    let mut batch = Batch::run(&args.files, &args.selection, |input| Checked::all(input, &profile));
     budget.enforce(batch.results.iter_mut().map(|checked| &mut checked.subject).collect());
 
     let subjects = Vec::from_iter(batch.results.iter().map(|checked| &checked.subject));
@@ -112,13 +111,17 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 impl Checked {
-    fn new(file: &str, program: &Program, profile: &Profile) -> Self {
-        let assessment = assess(program, profile);
+    fn all(input: &Input<'_>, profile: &Profile) -> Vec<Self> {
+        let assessments = Vec::from_iter(input.programs.iter().map(|program| assess(program, profile)));
+        let problems = Problem::of_each(input, profile, &assessments);
+        (input.programs.iter().zip(&assessments).zip(problems))
+            .map(|((program, assessment), problems)| Self::new(input.file, program, assessment, problems))
+            .collect()
+    }
+
+    fn new(file: &str, program: &Program, assessment: &Assessment, diagnostics: Vec<Problem>) -> Self {
         Self {
-            subject: Subject {
-                diagnostics: Problem::all(file, program, profile, &assessment),
-                ..Subject::new(file, program, &assessment)
-            },
+            subject: Subject { diagnostics, ..Subject::new(file, program, assessment) },
             offloadable: assessment.offloadable(),
             kind: program.kind.to_string().to_lowercase(),
             bpf_insns: program.code.len(),

@@ -18,6 +18,7 @@ use crate::common::options::{Format, Selection, Target};
 use crate::common::output::{print_json, stdout, write_file};
 use crate::common::status::{Failure, Status};
 use crate::common::terminal::{self, safe};
+use crate::report::batch::Input;
 use crate::report::problem::Problem;
 
 const EXAMPLES: &str = "\
@@ -67,19 +68,15 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let (path, profile) = (&args.file, args.target.profile()?);
     let bytes = input::read_object(path)?;
     let inputs = args.selection.programs_in(path, &bytes)?;
-    let job = Job { path, bytes: &bytes, is_raw: args.selection.raw, port: args.port, settings: &args.set };
-    let (optimized, output) = job.run(inputs.clone(), &profile)?;
+    let file = path.display().to_string();
+    let input = Input { file: &file, bytes: &bytes, programs: &inputs };
+    let job = Job { input, is_raw: args.selection.raw, port: args.port, settings: &args.set };
+    let (optimized, output) = job.run(&profile)?;
     if let Some(output) = &output {
         write_file(&args.output, output)?;
     }
 
-    let file = path.display().to_string();
-    let rows = Vec::from_iter(
-        inputs
-            .iter()
-            .zip(&optimized.programs)
-            .map(|(input, result)| Row::new(&file, input, result, &profile)),
-    );
+    let rows = job.rows(&optimized, &profile);
     let changes =
         Vec::from_iter(optimized.changes.iter().filter(|_| output.is_some()).map(ToString::to_string));
     rows.iter().flat_map(|row| &row.diagnostics).for_each(|problem| terminal::show(&problem.rendered));
@@ -109,20 +106,21 @@ pub(crate) fn on_the_way_in(
     program: Program,
     profile: &Profile,
 ) -> Result<(Vec<u8>, Program)> {
-    let job = Job { path, bytes, is_raw: selection.raw, port: false, settings: &[] };
-    let (mut optimized, output) = job.run(vec![program.clone()], profile)?;
-    let (file, result) = (path.display().to_string(), optimized.programs.remove(0));
-    let row = Row::new(&file, &program, &result, profile);
+    let file = path.display().to_string();
+    let input = Input { file: &file, bytes, programs: &[program] };
+    let job = Job { input, is_raw: selection.raw, port: false, settings: &[] };
+    let (mut optimized, output) = job.run(profile)?;
+    let row = job.rows(&optimized, profile).remove(0);
     let Some(output) = output else {
         row.diagnostics.iter().for_each(|problem| terminal::show(&problem.rendered));
         return Err(Failure(format!("{file} cannot be mended; nothing was loaded")).into());
     };
     terminal::note(row.summary());
-    Ok((output, result.program))
+    Ok((output, optimized.programs.remove(0).program))
 }
 
 impl<'a> Row<'a> {
-    fn new(file: &'a str, input: &'a Program, result: &Rewritten, profile: &Profile) -> Self {
+    fn new(file: &'a str, input: &'a Program, result: &Rewritten, problems: Vec<Problem>) -> Self {
         let words = |assessment: &Assessment| assessment.image_size().map(|size| size.words);
         Self {
             file,
@@ -133,7 +131,7 @@ impl<'a> Row<'a> {
             driver_insns_before: words(&result.before),
             driver_insns: words(&result.after),
             packets_compared: result.packets_compared,
-            diagnostics: problems_left(file, input, result, profile),
+            diagnostics: problems_left(file, result, problems),
         }
     }
 
@@ -148,15 +146,11 @@ impl<'a> Row<'a> {
 }
 
 /// What was not mended, shown at the input's instructions wherever the input has the same problem.
-fn problems_left(file: &str, input: &Program, result: &Rewritten, profile: &Profile) -> Vec<Problem> {
-    let mut left = Problem::all(file, &result.program, profile, &result.after);
-    if left.is_empty() {
-        return left;
-    }
+fn problems_left(file: &str, result: &Rewritten, mut problems: Vec<Problem>) -> Vec<Problem> {
+    let mut left = Problem::with_remedies(file, &result.program, &result.after, &[]);
     let is_among = |problem: &Problem, others: &[Problem]| {
         others.iter().any(|other| (other.code, &other.message) == (problem.code, &problem.message))
     };
-    let mut problems = Problem::all(file, input, profile, &result.before);
     problems.retain(|problem| is_among(problem, &left));
     left.retain(|problem| !is_among(problem, &problems));
     problems.append(&mut left);
@@ -164,26 +158,36 @@ fn problems_left(file: &str, input: &Program, result: &Rewritten, profile: &Prof
 }
 
 struct Job<'a> {
-    path: &'a Path,
-    bytes: &'a [u8],
+    input: Input<'a>,
     is_raw: bool,
     port: bool,
     settings: &'a [Setting],
 }
 
-impl Job<'_> {
+impl<'a> Job<'a> {
     /// What became of the programs and, if each is mended, the new file.
-    fn run(&self, programs: Vec<Program>, profile: &Profile) -> Result<(Optimized, Option<Vec<u8>>)> {
-        self.try_run(programs, profile).with_context(|| self.path.display().to_string())
+    fn run(&self, profile: &Profile) -> Result<(Optimized, Option<Vec<u8>>)> {
+        self.try_run(profile).with_context(|| self.input.file.to_owned())
     }
 
-    fn try_run(&self, mut programs: Vec<Program>, profile: &Profile) -> Result<(Optimized, Option<Vec<u8>>)> {
-        let editor = Object::is_elf(self.bytes).then(|| ObjectEditor::new(self.bytes)).transpose()?;
+    fn rows(&self, optimized: &Optimized, profile: &Profile) -> Vec<Row<'a>> {
+        let mut problems = Vec::new();
+        if !optimized.programs.iter().all(|result| result.after.works()) {
+            let before = Vec::from_iter(optimized.programs.iter().map(|result| result.before.clone()));
+            problems = Problem::of_each(&self.input, profile, &before);
+        }
+        let mut problems = problems.into_iter();
+        let row =
+            |(input, result)| Row::new(self.input.file, input, result, problems.next().unwrap_or_default());
+        self.input.programs.iter().zip(&optimized.programs).map(row).collect()
+    }
+
+    fn try_run(&self, profile: &Profile) -> Result<(Optimized, Option<Vec<u8>>)> {
+        let (bytes, mut programs) = (self.input.bytes, self.input.programs.to_vec());
+        let editor = Object::is_elf(bytes).then(|| ObjectEditor::new(bytes)).transpose()?;
         let mut options = rewrite::Options::default();
         options.port = self.port;
-        if let Some(editor) = &editor {
-            options.foreign_maps = editor.maps_used_outside(&programs)?;
-        }
+        options.foreign_maps = self.input.foreign_maps()?;
         let variables = editor.as_ref().map(ObjectEditor::variables).transpose()?.unwrap_or_default();
         settings::apply(self.settings, &variables, &mut programs)?;
 

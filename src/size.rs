@@ -92,8 +92,9 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let (profile, budget) = (args.target.profile()?, args.budget.read()?);
     let by = args.by.or((args.format == Format::Html).then_some(By::Line));
     let measure_all = |paths: &[PathBuf], needs_driver: bool| {
-        Batch::run(paths, &args.selection, |file, program| {
-            Measured::new(file, program, &profile, by, needs_driver)
+        Batch::run(paths, &args.selection, |input| {
+            let measure = |program| Measured::new(input.file, program, &profile, by, needs_driver);
+            input.programs.iter().map(measure).collect()
         })
     };
 

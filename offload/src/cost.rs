@@ -291,14 +291,6 @@ fn stack_route(plan: &Plan<'_>, slot: Slot, size: Size, offset: i16) -> Option<S
     Some(StackRoute::Indexed { set_up: wide_operand(added as u32) + 2 + INDEX_WAIT })
 }
 
-/// The instruction that gets the first word after the entry code, if that word addresses the stack.
-pub(crate) fn first_word_on_stack(plan: &Plan<'_>) -> Option<Slot> {
-    let (slot, insn) = plan.live().find(|&(slot, insn)| words(plan, slot, insn, false) > 0)?;
-    let (Insn::Load { size, offset, .. } | Insn::Store { size, offset, .. }) = insn else { return None };
-    matches!(stack_route(plan, slot, size, offset)?, StackRoute::Near | StackRoute::NearWholeWordsOnly)
-        .then_some(slot)
-}
-
 /// A command counts up to 8 words or bytes by itself; more take a word that overrides its length.
 fn command(count: u32) -> u32 {
     1 + u32::from(count > 8)

@@ -17,6 +17,10 @@ pub(crate) use packet_reads::PacketRead;
 use crate::frames::{self, Frame};
 use crate::observe::Observations;
 
+/// `r6 = r1`, which the driver drops at the start of a program.
+pub(crate) const SAVE_CONTEXT: Insn =
+    Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R6, src: Operand::Reg(Reg::R1) };
+
 /// What becomes of one instruction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -85,8 +89,7 @@ impl<'a> Plan<'a> {
     pub(crate) fn leading_context_move(&self) -> Option<Slot> {
         let clears_register = |insn| matches!(insn, Insn::Alu { width: Width::W64, op: AluOp::Xor, dst, src } if src == Operand::Reg(dst));
         let (slot, insn) = self.program.code.iter().find(|&(_, insn)| !clears_register(insn))?;
-        let save = Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R6, src: Operand::Reg(Reg::R1) };
-        (insn == save).then_some(slot)
+        (insn == SAVE_CONTEXT).then_some(slot)
     }
 
     /// The instruction at `slot`, unless a jump can land on it.

@@ -125,8 +125,7 @@ rules! {
         "E0718" CallerFrameKey "a map key in a caller's stack, at the callee's own depth",
         "E0719" PrunedOperand "an operand with values that only a pruned path has",
         "E0720" CallerFrameLane "a narrow access to the top of a word in a caller's stack",
-        "E0721" EarlyStackAccess "a stack access as the very first instruction",
-        "E0722" CopyOverlaps "a merged copy that reads part of what it has written",
+        "E0721" CopyOverlaps "a merged copy that reads part of what it has written",
     }
 }
 

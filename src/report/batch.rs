@@ -2,6 +2,7 @@
 //!
 //! Each worker holds one file at a time and keeps only its result, so memory does not grow with the files.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use indicatif::ProgressBar;
 use rayon::prelude::*;
 use serde::Serialize;
 use walkdir::WalkDir;
-use xdpfit_bpf::{Object, ObjectError, Program};
+use xdpfit_bpf::{MapId, Object, ObjectEditor, ObjectError, Program};
 
 use crate::common::options::Selection;
 use crate::common::status::{self, Status};
@@ -22,6 +23,23 @@ use crate::common::{input, terminal};
 pub(crate) struct Unreadable {
     pub(crate) file: String,
     pub(crate) message: String,
+}
+
+/// A file, and the programs that were chosen in it.
+pub(crate) struct Input<'a> {
+    pub(crate) file: &'a str,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) programs: &'a [Program],
+}
+
+impl Input<'_> {
+    /// The maps that the file's other code uses.
+    pub(crate) fn foreign_maps(&self) -> Result<BTreeSet<MapId>, ObjectError> {
+        match Object::is_elf(self.bytes) {
+            true => ObjectEditor::new(self.bytes)?.maps_used_outside(self.programs),
+            false => Ok(BTreeSet::new()),
+        }
+    }
 }
 
 /// The result for each program, in the order of the arguments.
@@ -39,11 +57,11 @@ enum Source {
 }
 
 impl<T: Send> Batch<T> {
-    /// Calls `examine` with the name of the file and each chosen program in it.
+    /// Calls `examine` with each file, for a result for each of its programs.
     pub(crate) fn run(
         paths: &[PathBuf],
         selection: &Selection,
-        examine: impl Fn(&str, &Program) -> T + Sync,
+        examine: impl Fn(&Input<'_>) -> Vec<T> + Sync,
     ) -> Self {
         let sources =
             Vec::from_iter(paths.iter().enumerate().flat_map(|(index, path)| list(path, index, selection)));
@@ -54,8 +72,8 @@ impl<T: Send> Batch<T> {
         let examine_file = |source: &Source| {
             let file = source.path().display().to_string();
             let results = source
-                .programs(selection)
-                .map(|all| Vec::from_iter(all.iter().map(|one| examine(&file, one))));
+                .read(selection)
+                .map(|(bytes, programs)| examine(&Input { file: &file, bytes: &bytes, programs: &programs }));
             progress.inc(1);
             results
         };
@@ -105,9 +123,12 @@ impl Source {
         }
     }
 
-    fn programs(&self, selection: &Selection) -> Result<Vec<Program>> {
+    fn read(&self, selection: &Selection) -> Result<(Vec<u8>, Vec<Program>)> {
         match self {
-            Self::Named(path) => selection.programs(path),
+            Self::Named(path) => {
+                let bytes = input::read_object(path)?;
+                selection.programs_in(path, &bytes).map(|programs| (bytes.into_owned(), programs))
+            }
             Self::Unlisted(path, error) => Err(anyhow!("{error}").context(input::cannot_read(path))),
             Self::Found(path, _) => {
                 let bytes = input::read_bytes(path, Object::MAX_BYTES)?;
@@ -116,9 +137,10 @@ impl Source {
                     Ok(_) | Err(ObjectError::NotBpf(_)) => true,
                     Err(_) => selection.raw && selection.prog.is_some(),
                 };
-                selection
+                let programs = selection
                     .programs_in(path, &bytes)
-                    .or_else(|error| if is_of_no_interest() { Ok(Vec::new()) } else { Err(error) })
+                    .or_else(|error| if is_of_no_interest() { Ok(Vec::new()) } else { Err(error) })?;
+                Ok((bytes, programs))
             }
         }
     }

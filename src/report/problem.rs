@@ -1,14 +1,17 @@
 //! A diagnostic that has outlived its program: its fields for other tools, and its text for people.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::slice;
 
 use serde::Serialize;
-use xdpfit_bpf::{Code, Program, ProgramKind, Slot};
+use xdpfit_bpf::{Code, MapId, Program, ProgramKind, Slot};
 use xdpfit_nfp::Profile;
+use xdpfit_offload::rewrite::{Remedy, remedies};
 use xdpfit_offload::{Assessment, Effect, Finding};
 use xdpfit_verifier_sim::Refusal;
 
+use super::batch::Input;
 use super::subject::Subject;
 use crate::diagnostic::{Diagnostic, Level};
 
@@ -86,14 +89,47 @@ impl Problem {
         }
     }
 
-    /// Every problem that `program` has on the card.
+    /// Every problem that `program` has on the card. Nothing is assumed of the rest of its object.
     pub(crate) fn all(
         file: &str,
         program: &Program,
-        _profile: &Profile,
+        profile: &Profile,
         assessment: &Assessment,
     ) -> Vec<Self> {
-        let mut problems = Self::from_findings(file, program, &assessment.findings, |_| None);
+        let used = BTreeSet::from_iter(program.used_maps());
+        let foreign = (0..program.maps.len() as u32).map(MapId).filter(|map| !used.contains(map)).collect();
+        let remedies = remedies(slice::from_ref(program), slice::from_ref(assessment), profile, &foreign);
+        Self::with_remedies(file, program, assessment, &remedies[0])
+    }
+
+    /// The same for each of the programs of `input`, which `xdpfit opt` would rewrite together.
+    pub(crate) fn of_each(
+        input: &Input<'_>,
+        profile: &Profile,
+        assessments: &[Assessment],
+    ) -> Vec<Vec<Self>> {
+        let is_clean = assessments.iter().all(|assessment| assessment.findings.is_empty());
+        // An object that cannot be edited has no remedy.
+        let foreign = if is_clean { None } else { input.foreign_maps().ok() };
+        let remedies = match foreign {
+            Some(foreign) => remedies(input.programs, assessments, profile, &foreign),
+            None => vec![Vec::new(); assessments.len()],
+        };
+        (input.programs.iter().zip(assessments).zip(remedies))
+            .map(|((program, assessment), remedies)| {
+                Self::with_remedies(input.file, program, assessment, &remedies)
+            })
+            .collect()
+    }
+
+    /// `remedies` has one for each finding, or none at all.
+    pub(crate) fn with_remedies(
+        file: &str,
+        program: &Program,
+        assessment: &Assessment,
+        remedies: &[Option<Remedy>],
+    ) -> Vec<Self> {
+        let mut problems = Self::from_findings(file, program, &assessment.findings, remedies);
         problems.extend(assessment.refusal.iter().map(|refusal| Self::from_refusal(file, program, refusal)));
         problems
     }
@@ -108,23 +144,23 @@ impl Problem {
         file: &str,
         program: &Program,
         findings: &[Finding],
-        mended_by: impl Fn(&Finding) -> Option<&'static str>,
+        remedies: &[Option<Remedy>],
     ) -> Vec<Self> {
-        let (mut groups, mut positions) = (Vec::<(&Finding, Vec<u32>)>::new(), HashMap::new());
-        for finding in findings {
+        let (mut groups, mut positions) = (Vec::<((&Finding, _), Vec<u32>)>::new(), HashMap::new());
+        for (index, finding) in findings.iter().enumerate() {
+            let mended_by = remedies.get(index).copied().flatten().map(command);
             let line = finding.slot.and_then(|slot| program.line_at(slot)).map(|at| (&at.file, at.line));
             let place = (groups.len() < MOST_PLACES).then(|| line.ok_or(finding.slot));
-            let key = (finding.rule, &finding.message, place);
+            let key = (finding.rule, &finding.message, place, mended_by);
             match positions.get(&key).and_then(|&position: &usize| groups.get_mut(position)) {
                 Some((_, others)) => others.extend(finding.slot.map(|slot| slot.0)),
                 None => {
                     positions.insert(key, groups.len());
-                    groups.push((finding, Vec::new()));
+                    groups.push(((finding, mended_by), Vec::new()));
                 }
             }
         }
-        let problem = |(finding, other_indices): (&Finding, Vec<u32>)| {
-            let mended_by = mended_by(finding);
+        let problem = |((finding, mended_by), other_indices): (_, Vec<u32>)| {
             let (kind, diagnostic) = describe(program, finding, other_indices.len(), mended_by);
             Self { other_indices, mended_by, ..Self::new(file, program, kind, diagnostic) }
         };
@@ -138,6 +174,10 @@ impl Problem {
         let diagnostic = Diagnostic { level: Level::ERROR, code, message, labels, notes, helps };
         Self::new(&subject.file, &named, Kind::OverBudget, diagnostic)
     }
+}
+
+fn command(remedy: Remedy) -> &'static str {
+    if remedy == Remedy::Rewrite { "xdpfit opt" } else { "xdpfit opt --port" }
 }
 
 fn describe(

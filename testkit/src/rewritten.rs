@@ -6,8 +6,8 @@ use xdpfit_bpf::Program;
 use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::{Options, Rewritten, optimize};
 
-use crate::Case;
 use crate::differential::reference;
+use crate::{Case, Outcome};
 
 /// The default profile with nfp-ref's code store, which nothing in the tests overflows.
 pub fn roomy_profile() -> Profile {
@@ -26,6 +26,13 @@ pub fn with_program(case: &Case, program: Program) -> Case {
 /// Rewrites the program, and checks that the result is no larger and does what the input does: in the
 /// kernel or, without root, in the interpreter. It is for the caller to ask whether all was mended.
 pub fn check(case: &Case, port: bool) -> Result<Rewritten, String> {
+    let result = rewrite(case, port)?;
+    compare(case, &result.program, reference)?;
+    Ok(result)
+}
+
+/// The first half of [`check`].
+pub fn rewrite(case: &Case, port: bool) -> Result<Rewritten, String> {
     let mut options = Options::default();
     options.port = port;
     let programs = std::slice::from_ref(&case.program);
@@ -38,12 +45,15 @@ pub fn check(case: &Case, port: bool) -> Result<Rewritten, String> {
     if result.before.works() && !(result.after.works() && after <= before) {
         return Err(format!("it gets worse: {before:?} words become {after:?}"));
     }
-    let Some(mut expected) = reference(case) else { return Ok(result) };
-    let rewritten = with_program(case, result.program.clone());
-    expected.maps.retain(|name, _| rewritten.program.maps.iter().any(|map| map.name == *name));
-    reference(&rewritten)
+    Ok(result)
+}
+
+/// The second half of [`check`], on any engine.
+pub fn compare(case: &Case, result: &Program, engine: fn(&Case) -> Option<Outcome>) -> Result<(), String> {
+    let mut expected = engine(case).ok_or("the input is refused")?;
+    expected.maps.retain(|name, _| result.maps.iter().any(|map| map.name == *name));
+    engine(&with_program(case, result.clone()))
         .ok_or("the result is refused")?
         .check(&expected)
-        .map_err(|difference| format!("it differs: {difference}"))?;
-    Ok(result)
+        .map_err(|difference| format!("it differs: {difference}"))
 }

@@ -76,6 +76,23 @@ fn every_blocker_is_reported_at_its_source_line() {
 }
 
 #[test]
+fn a_blocker_says_which_rewrite_would_mend_it() {
+    let remedies = |file: PathBuf, options: &[&str]| {
+        let mut command = std::process::Command::new(crate::support::BINARY);
+        command.args(["check", "--format", "json"]).arg(file).args(options);
+        let document = crate::support::Finished::of(&mut command).with_status(1).json();
+        column(&document["programs"][0]["diagnostics"], "mended_by")
+    };
+    let (plain, port) = ("xdpfit opt", "xdpfit opt --port");
+    // The time stamp is no counter, so neither its store nor its map can be ported.
+    assert_eq!(remedies(fixture("blockers.o"), &[]), json!([plain, null, null, null, null, null, null]));
+    let ported = remedies(root().join("tests/cli/opt/port.o"), &[]);
+    assert_eq!(ported, json!(vec![port; 8]));
+    assert_eq!(remedies(object("syn_cookie.v3"), &[]), json!([plain]));
+    assert_eq!(remedies(object("nat44.v3"), &["--code-store", "100"]), json!([null]));
+}
+
+#[test]
 fn a_rust_program_gets_the_advice_for_rust() {
     let text = xdpfit!("check", "filter_log").fails(1, "`AYA_LOGS`").stderr;
     assert!(text.contains("in Rust:") && !text.contains("in C:"), "{text}");

@@ -89,7 +89,7 @@ fn an_object_shrinks_to_the_same_bytes_each_time_and_stays_ordinary() {
     if !skip::without_tool("llvm-objdump-19") {
         let listing = Finished::of(Command::new("llvm-objdump-19").arg("-drS").arg(&first)).with_status(0);
         assert!(
-            listing.stdout.contains("R_BPF_64_64") && listing.stdout.contains("; \treturn"),
+            listing.stdout.contains("R_BPF_64_64") && listing.stdout.contains("; \tip->ttl = REPLY_TTL;"),
             "{}",
             listing.stdout
         );

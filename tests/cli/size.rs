@@ -59,11 +59,23 @@ fn one_compiler_refusing_leaves_the_figures_of_the_other() {
     );
     xdpfit!("size", object("ecmp_modulo.v3")).fails(0, "the driver refuses it (E0101");
 
-    // The driver takes a load from the network header, although it translates it wrongly.
-    let text = ".kind tc\nr6 = r1\nr0 = *(u8 *)skb[-0x100000]\nr0 = 2\nexit";
+    // Our compiler needs to know the size of a key, and the driver does not.
+    let text = ".map short hash key=4 value=4 entries=1
+        .map long hash key=8 value=4 entries=1
+        call bpf_get_prandom_u32
+        *(u64 *)(r10 - 8) = r0
+        r1 = map[short]
+        if r0 == 0 goto look
+        r1 = map[long]
+    look:
+        r2 = r10
+        r2 += -8
+        call bpf_map_lookup_elem
+        r0 = 2
+        exit";
     let scratch = Scratch::new();
     assert_eq!(
-        has_figures(xdpfit!("size", scratch.file("legacy.bpf", text), "--format", "json").with_status(0)),
+        has_figures(xdpfit!("size", scratch.file("two-maps.bpf", text), "--format", "json").with_status(0)),
         (false, true)
     );
 

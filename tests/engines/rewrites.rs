@@ -2,11 +2,29 @@
 
 use xdpfit_offload::rewrite::Rewritten;
 use xdpfit_offload::{Guide, Rule};
-use xdpfit_testkit::rewritten::{check, with_program};
+use xdpfit_testkit::rewritten::{check, compare, rewrite, with_program};
 use xdpfit_testkit::{Case, Features, corpus, filetest, generate, nfp_ref, root, skip};
+use xdpfit_world::Room;
 
 /// The rules that no rewrite can mend, or that need a change of design.
-const BEYOND_MENDING: &[Rule] = &[];
+const BEYOND_MENDING: &[Rule] = {
+    use Rule::*;
+    &[
+        MixedPointers,
+        VariableMapOffset,
+        CounterIsRead,
+        CounterIsSet,
+        ContextStore,
+        ContextField,
+        UnsupportedHelper,
+        EventCpu,
+        TcAction,
+        MapEntrySize,
+        MapCapacity,
+        MultiBuffer,
+        LegacyLoadOffset,
+    ]
+};
 
 fn mended(label: &str, case: &Case, port: bool) -> Rewritten {
     let result = check(case, port).unwrap_or_else(|error| panic!("{label}: {error}"));
@@ -68,11 +86,16 @@ fn the_example_of_each_rule_that_can_be_mended_is() {
         case.packets.extend(
             [0u8, 1, 37, 255].map(|step| Vec::from_iter((0..=255u8).map(|byte| byte.wrapping_mul(step)))),
         );
-        let result = check(&case, true).unwrap_or_else(|error| panic!("{}: {error}", guide.code));
+        let result = rewrite(&case, true).unwrap_or_else(|error| panic!("{}: {error}", guide.code));
         match (result.before.works(), result.after.works()) {
             // It breaks its rule only with another firmware.
             (true, _) => {}
-            (_, true) => results.push((guide.code.clone(), case, result)),
+            (_, true) => {
+                // Many examples return a random number, which only the interpreter repeats.
+                let outcome = compare(&case, &result.program, |case| case.interpret(Room::CARD).ok());
+                assert_eq!(outcome, Ok(()), "{}", guide.code);
+                results.push((guide.code.clone(), case, result));
+            }
             (_, false) => left.push(rule),
         }
     }

@@ -14,6 +14,7 @@ mod lower;
 mod mend;
 mod plan;
 mod port;
+mod preview;
 mod search;
 mod shrink;
 
@@ -24,6 +25,7 @@ use xdpfit_nfp::Profile;
 
 pub use compare::Mismatch;
 pub use port::Change;
+pub use preview::{Remedy, remedies};
 
 use self::search::Goal;
 use crate::{Assessment, assess};
@@ -75,7 +77,7 @@ pub fn optimize(programs: &[Program], profile: &Profile, options: &Options) -> R
     let (mut results, mut reports) = (Vec::new(), Vec::new());
     for input in programs {
         let before = assess(input, profile);
-        let result = search::best(input, &before, profile, options.port, Goal::Smallest);
+        let result = search::best(input, &before, profile, options.port, Goal::Smallest).program;
         reports.push((before, compare::compare(input, &result)?));
         results.push(result);
     }
@@ -91,15 +93,4 @@ pub fn optimize(programs: &[Program], profile: &Profile, options: &Options) -> R
         packets_compared,
     };
     Ok(Optimized { programs: results.into_iter().zip(reports).map(report).collect(), changes })
-}
-
-/// A quick preview of [`optimize`], for telling which findings it would mend. The result has not been
-/// compared with `program`, and should not be loaded.
-pub fn mend(program: &Program, profile: &Profile, port: bool) -> Program {
-    let mut results = [search::best(program, &assess(program, profile), profile, port, Goal::Mended)];
-    if port {
-        port::adapt_maps(std::slice::from_ref(program), &mut results, &BTreeSet::new());
-    }
-    let [result] = results;
-    result
 }

@@ -11,6 +11,7 @@ use xdpfit_verifier_sim::{Kernel, Options, Ranges, verify};
 
 use super::faults::Faults;
 use super::lift::Source;
+use super::lower::Emitted;
 use super::plan::{Pass, Plan};
 use crate::{Assessment, Rule, assess};
 
@@ -25,7 +26,7 @@ const STEPS_PER_SLOT: usize = 300;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Goal {
-    /// As few faults as one attempt leaves.
+    /// As few faults as the first attempts leave, and then no more words than the code store has.
     Mended,
     Smallest,
 }
@@ -50,7 +51,7 @@ impl Score {
 }
 
 struct Candidate {
-    program: Program,
+    emitted: Emitted,
     score: Score,
     plan: Plan,
     faults: Faults,
@@ -62,10 +63,12 @@ pub(super) fn best(
     profile: &Profile,
     is_ported: bool,
     goal: Goal,
-) -> Program {
+) -> Emitted {
+    let unchanged =
+        || Emitted { program: input.clone(), origins: (0..input.code.end().0).map(Slot).collect() };
     let facts =
         verify(input, &Options::for_kernel(Kernel::Linux6_12)).ok().filter(|_| input.code.len() <= MAX_SLOTS);
-    let Some((facts, input_score)) = facts.zip(Score::of(before)) else { return input.clone() };
+    let Some((facts, input_score)) = facts.zip(Score::of(before)) else { return unchanged() };
     let source = Source { program: input, facts: &facts, ranges: &Ranges::new(input, &facts), is_ported };
     let mut search = Search { source, profile, best: None };
 
@@ -77,11 +80,15 @@ pub(super) fn best(
     let is_relevant =
         |pass: &Pass| input.functions.len() > 1 || !matches!(pass, Pass::InlineAll | Pass::InlineSingle);
     for (index, pass) in Pass::ALL.into_iter().filter(is_relevant).enumerate() {
-        if search.best.is_none() || (goal == Goal::Smallest && index < attempts.max(1)) {
+        let could_gain = |best: &Candidate| {
+            (goal == Goal::Smallest || best.score.words as usize > profile.code_store)
+                && index < attempts.max(1)
+        };
+        if search.best.as_ref().is_none_or(could_gain) {
             search.attempt(search.best.as_ref().map_or(Plan::USUAL, |best| best.plan).toggled(pass));
         }
     }
-    search.best.filter(|best| best.score < input_score).map_or_else(|| input.clone(), |best| best.program)
+    search.best.filter(|best| best.score < input_score).map_or_else(unchanged, |best| best.emitted)
 }
 
 struct Search<'a> {
@@ -98,7 +105,7 @@ impl Search<'_> {
             if self
                 .best
                 .as_ref()
-                .is_some_and(|best| best.plan != plan && best.program.code == emitted.program.code)
+                .is_some_and(|best| best.plan != plan && best.emitted.program.code == emitted.program.code)
             {
                 return;
             }
@@ -107,7 +114,7 @@ impl Search<'_> {
             if self.best.as_ref().is_none_or(|best| score < best.score)
                 && self.suits_new_kernels(&emitted.program)
             {
-                self.best = Some(Candidate { program: emitted.program, score, plan, faults: faults.clone() });
+                self.best = Some(Candidate { emitted: emitted.clone(), score, plan, faults: faults.clone() });
             }
             let mut is_new = false;
             for finding in assessment.findings.iter().filter(|finding| finding.rule != Rule::CodeStore) {

@@ -11,7 +11,7 @@ use xdpfit_verifier_sim::{Facts, marks};
 
 use super::translation::far_lane;
 use super::{Findings, Rule, frame_pointer};
-use crate::cost::{first_word_on_stack, key_is_at_frame_base, obeys_mark};
+use crate::cost::{key_is_at_frame_base, obeys_mark};
 use crate::flow::Flow;
 use crate::observe::{Observations, Seen, Span, is_map_helper};
 use crate::plan::{Copy, Plan, Role};
@@ -61,15 +61,6 @@ pub(crate) fn check(plan: &Plan<'_>, facts: &Facts, actual: &Observations, findi
             (
                 Rule::StaleHighHalf,
                 "the driver does not clear the high half of this result, which is read later",
-            ),
-        );
-    }
-    if let Some(slot) = first_word_on_stack(plan) {
-        report(
-            slot,
-            (
-                Rule::EarlyStackAccess,
-                "the driver's code reaches the stack one cycle before the firmware has set it up",
             ),
         );
     }

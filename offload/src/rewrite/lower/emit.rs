@@ -6,6 +6,7 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Code, Insn, Operand, Program, Reg, Size, Slot, Width};
 
 use crate::Rule;
+use crate::plan::SAVE_CONTEXT;
 use crate::rewrite::Stuck;
 use crate::rewrite::faults::Faults;
 use crate::rewrite::form::graph::Graph;
@@ -15,9 +16,15 @@ use crate::rewrite::form::{
 use crate::rewrite::plan::{Pass, Plan};
 
 /// The faults of a merged copy, all of which end once its load and store are no longer neighbours.
-const COPY_FAULTS: [Rule; 4] =
-    [Rule::CopyRegisterReused, Rule::CopyTailOffset, Rule::CopyChangesDirection, Rule::FinalCopy];
+const COPY_FAULTS: [Rule; 5] = [
+    Rule::CopyRegisterReused,
+    Rule::CopyTailOffset,
+    Rule::CopyChangesDirection,
+    Rule::CopyOverlaps,
+    Rule::FinalCopy,
+];
 
+#[derive(Clone)]
 pub(crate) struct Emitted {
     pub(crate) program: Program,
     /// The instruction of the input that each slot stands for.
@@ -195,6 +202,14 @@ impl Emitter<'_> {
         }
     }
 
+    /// The open firmware may still be setting up the stack during the first word of a program. Nothing but
+    /// the context can be stored so early, so R0 is free.
+    fn wait_for_stack(&mut self) {
+        if self.code.iter().all(|(_, insn)| insn == SAVE_CONTEXT) {
+            self.push(Insn::Alu { width: Width::W32, op: AluOp::Mov, dst: Reg::R0, src: Operand::Imm(0) });
+        }
+    }
+
     fn instruction(&mut self, inst: &Inst) -> Result<(), Stuck> {
         self.origin = inst.origin;
         let dst = inst.dst.ok_or(Stuck).and_then(register);
@@ -215,7 +230,10 @@ impl Emitter<'_> {
                 self.load(dst?, place)?;
                 self.separate_for(&COPY_FAULTS);
             }
-            Op::Store(place, value) => self.store(place, register(value)?)?,
+            Op::Store(place, value) => {
+                self.wait_for_stack();
+                self.store(place, register(value)?)?;
+            }
             Op::AtomicAdd(place, value) => {
                 let ((base, offset), width) =
                     (address(place)?, if place.bytes == 8 { Width::W64 } else { Width::W32 });
