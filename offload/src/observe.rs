@@ -25,9 +25,10 @@ pub(crate) struct Span {
 }
 
 impl Span {
-    const EMPTY: Self = Self { min: u64::MAX, max: 0, ones: u64::MAX, possible: 0, may_be_short: false };
+    pub(crate) const EMPTY: Self =
+        Self { min: u64::MAX, max: 0, ones: u64::MAX, possible: 0, may_be_short: false };
 
-    fn add(&mut self, value: &Value) {
+    pub(crate) fn add(&mut self, value: &Value) {
         let scalar = value.scalar().unwrap_or(&Scalar::UNKNOWN);
         self.min = self.min.min(scalar.umin());
         self.max = self.max.max(scalar.umax());

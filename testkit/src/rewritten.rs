@@ -7,13 +7,25 @@ use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::{Options, Rewritten, optimize};
 
 use crate::differential::reference;
-use crate::{Case, Outcome};
+use crate::{Case, Features, Outcome, generate};
 
 /// The default profile with nfp-ref's code store, which nothing in the tests overflows.
 pub fn roomy_profile() -> Profile {
     let mut profile = Profile::default();
     profile.code_store = 14_000;
     profile
+}
+
+/// A generated case that `opt` mends, and whether that takes `--port`, as every fourth does for its `.rodata`.
+pub fn mendable(seed: u64, statements: usize) -> (Case, bool) {
+    let port = seed % 4 == 3;
+    (
+        generate(
+            seed,
+            Features { statements, rodata: port, variable_map_offsets: true, ..Features::MENDABLE },
+        ),
+        port,
+    )
 }
 
 /// The case with `program`, a rewrite of its own, and the entries of the maps that remain.

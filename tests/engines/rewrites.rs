@@ -2,8 +2,8 @@
 
 use xdpfit_offload::rewrite::Rewritten;
 use xdpfit_offload::{Guide, Rule};
-use xdpfit_testkit::rewritten::{check, compare, rewrite, with_program};
-use xdpfit_testkit::{Case, Features, corpus, filetest, generate, nfp_ref, root, skip};
+use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, with_program};
+use xdpfit_testkit::{Case, Features, corpus, filetest, nfp_ref, root, skip};
 use xdpfit_world::Room;
 
 /// The rules that no rewrite can mend, or that need a change of design.
@@ -11,7 +11,6 @@ const BEYOND_MENDING: &[Rule] = {
     use Rule::*;
     &[
         MixedPointers,
-        VariableMapOffset,
         CounterIsRead,
         CounterIsSet,
         ContextStore,
@@ -70,8 +69,7 @@ fn the_corpus_is_mended_and_shrinks() {
 #[test]
 fn generated_programs_are_mended() {
     let rewrite = |seed| {
-        let (label, port) = (format!("seed {seed}"), seed % 4 == 3);
-        let case = generate(seed, Features { rodata: port, ..Features::MENDABLE });
+        let (label, (case, port)) = (format!("seed {seed}"), mendable(seed, Features::MENDABLE.statements));
         let result = mended(&label, &case, port);
         (label, case, result)
     };

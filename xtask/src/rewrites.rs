@@ -6,8 +6,8 @@ use std::fs;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use xdpfit_offload::rewrite::Rewritten;
-use xdpfit_testkit::rewritten::{check, with_program};
-use xdpfit_testkit::{Case, Features, generate, nfp_ref, root, shrink, skip};
+use xdpfit_testkit::rewritten::{check, mendable, with_program};
+use xdpfit_testkit::{Case, Features, nfp_ref, root, shrink, skip};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -28,26 +28,17 @@ pub(crate) struct Args {
     shrink: bool,
 }
 
-/// Every fourth program also has `.rodata`, and is ported.
-fn is_ported(seed: u64) -> bool {
-    seed % 4 == 3
-}
-
 pub(crate) fn run(args: Args) -> Result<()> {
     ensure!(skip::is_root(), "asking the kernel takes root");
     let folder = root().join("target/rewrites");
     fs::create_dir_all(&folder)?;
     let attempt = |seed| {
-        let case = generate(
-            seed,
-            Features { statements: args.statements, rodata: is_ported(seed), ..Features::MENDABLE },
-        );
-        let result = check(&case, is_ported(seed));
+        let (case, port) = mendable(seed, args.statements);
+        let result = check(&case, port);
         if let Err(error) = &result {
             println!("seed {seed}: {error}");
             let fails_alike = |case: &Case| {
-                check(case, is_ported(seed))
-                    .is_err_and(|other| other.split(':').next() == error.split(':').next())
+                check(case, port).is_err_and(|other| other.split(':').next() == error.split(':').next())
             };
             let small = if args.shrink { shrink(case.clone(), fails_alike) } else { case.clone() };
             fs::write(folder.join(format!("{seed}.bpf")), small.to_string())?;

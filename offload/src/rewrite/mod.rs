@@ -7,6 +7,7 @@
 //! are run side by side in the interpreter.
 
 mod compare;
+mod counters;
 mod faults;
 mod form;
 mod lift;

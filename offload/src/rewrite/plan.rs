@@ -6,7 +6,7 @@ use super::lift::{Source, lift};
 use super::lower::{Emitted, emit, lower};
 use super::mend::mend_arithmetic;
 use super::shrink::{addresses, arithmetic, branches, merging, placement, stack};
-use super::{Stuck, port};
+use super::{Stuck, counters};
 
 /// A pass that does not always pay, or that the verifier may not follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ impl Plan {
             stack::remove_dead_stores(body);
             self.simplify(body);
             if source.is_ported {
-                port::add_atomically(body);
+                counters::add_atomically(body);
             }
             mend_arithmetic(body, faults);
             self.shrink(body);

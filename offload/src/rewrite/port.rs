@@ -6,11 +6,8 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use xdpfit_bpf::{AluOp, Code, Helper, Insn, MapDef, MapId, MapKind, Program, Reg, Size, Width};
+use xdpfit_bpf::{Code, Helper, Insn, MapDef, MapId, MapKind, Program, Reg};
 use xdpfit_verifier_sim::{Kernel, Options, Region, verify};
-
-use super::form::uses::Uses;
-use super::form::{Body, Inst, Op, Place, Space, Value, Var, mask, ssa};
 
 /// The flags that only tune a map, or restrict programs that have been verified with them. Without others,
 /// such as `BPF_F_MMAPABLE` and `BPF_F_RDONLY`, user space would fail or gain a right.
@@ -21,9 +18,6 @@ const DISPENSABLE_FLAGS: [(u32, &str); 5] = [
     (MapDef::RDONLY_PROG, "BPF_F_RDONLY_PROG"),
     (MapDef::WRONLY_PROG, "BPF_F_WRONLY_PROG"),
 ];
-
-/// How many additions may lie between the load of a counter and its store.
-const LONGEST_SUM: usize = 4;
 
 /// A change that user space can notice. Names in it come from the object, and may hold anything.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,64 +65,17 @@ pub(super) fn is_printk(insn: Insn) -> bool {
     matches!(insn, Insn::CallHelper { helper: Helper::TRACE_PRINTK | Helper::TRACE_VPRINTK })
 }
 
-/// Turns each store to a map value of that value plus something into an atomic add.
-pub(super) fn add_atomically(body: &mut Body) {
-    let uses = Uses::of(body);
-    for block in body.blocks.keys() {
-        let mut insts: Vec<Inst> = Vec::new();
-        for mut inst in std::mem::take(&mut body[block].insts) {
-            if let Op::Store(place @ Place { space: Space::Map(_), bytes: 4 | 8, .. }, sum) = inst.op
-                && place.offset % place.bytes as i32 == 0
-                && let Some((old, terms)) = terms_added(sum, place, &uses, LONGEST_SUM)
-                && let Some(loaded) = insts.iter().position(|inst| inst.dst == Some(old))
-                && insts[loaded..].iter().all(|inst| inst.op.preserves(place))
-            {
-                let width = if place.size() == Size::Word { Width::W32 } else { Width::W64 };
-                let addend = terms.into_iter().fold(Value::Const(0), |total, (op, term)| {
-                    let var = body.new_var();
-                    insts.push(Inst::assign(var, Op::alu(width, op, total, term), inst.origin));
-                    var.into()
-                });
-                inst.op = Op::AtomicAdd(place, addend);
-            }
-            insts.push(inst);
-        }
-        body[block].insts = insts;
-    }
-    ssa::clean(body);
-}
-
-/// The load of `place` that `sum` starts from, and what is added to it or subtracted, if nothing else uses
-/// the load or a partial sum.
-fn terms_added(sum: Value, place: Place, uses: &Uses, depth: usize) -> Option<(Var, Vec<(AluOp, Value)>)> {
-    let deeper = |value| terms_added(value, place, uses, depth.checked_sub(1)?);
-    match *uses.sole_definition(sum)? {
-        Op::Load(from) if from == place => Some((sum.var()?, Vec::new())),
-        Op::Alu { op: AluOp::And, left, right: Value::Const(bits), .. } if bits == mask(place.size()) => {
-            deeper(left)
-        }
-        Op::Alu { width, op: op @ (AluOp::Add | AluOp::Sub), left, right }
-            if width.size() >= place.size() =>
-        {
-            let ((old, mut terms), term) = match deeper(left) {
-                None if op == AluOp::Add => (deeper(right)?, left),
-                found => (found?, right),
-            };
-            terms.push((op, term));
-            Some((old, terms))
-        }
-        _ => None,
-    }
-}
-
-/// The maps whose values some programs read, and those that they store to.
+/// The maps whose values some programs use in each way.
 #[derive(Default)]
-struct PlainAccesses {
+struct Accesses {
     read: BTreeSet<MapId>,
     stored: BTreeSet<MapId>,
+    added: BTreeSet<MapId>,
+    /// By `bpf_map_update_elem`.
+    replaced: BTreeSet<MapId>,
 }
 
-impl PlainAccesses {
+impl Accesses {
     fn of(programs: &[Program]) -> Self {
         let mut found = Self::default();
         for program in programs {
@@ -137,22 +84,32 @@ impl PlainAccesses {
                 continue;
             };
             for (slot, insn) in program.code.iter() {
+                let Some(facts) = facts.joined(slot) else { continue };
                 let (set, registers) = match insn {
                     Insn::Store { base, .. } => (&mut found.stored, vec![base]),
                     Insn::Load { base, .. } => (&mut found.read, vec![base]),
+                    Insn::Atomic { base, .. } => (&mut found.added, vec![base]),
                     Insn::CallHelper { .. } => (&mut found.read, Reg::ARGUMENTS.to_vec()),
                     _ => continue,
                 };
-                let targets = facts
-                    .joined(slot)
-                    .into_iter()
-                    .flat_map(|at| registers.iter().flat_map(|&reg| at.targets(reg)));
-                set.extend(targets.filter_map(|target| {
-                    if let Region::MapValue(map) = target.region { Some(map) } else { None }
-                }));
+                for target in registers.into_iter().flat_map(|reg| facts.targets(reg)) {
+                    match (target.region, insn) {
+                        (Region::MapValue(map), _) => set.insert(map),
+                        (Region::Map(map), Insn::CallHelper { helper: Helper::MAP_UPDATE_ELEM }) => {
+                            found.replaced.insert(map)
+                        }
+                        _ => continue,
+                    };
+                }
             }
         }
         found
+    }
+
+    /// Whether the sum of what each CPU has in the map is all that programs put there.
+    fn only_count_in(&self, map: MapId) -> bool {
+        let is_set = self.replaced.contains(&map) && !self.added.contains(&map);
+        !(self.read.contains(&map) || self.stored.contains(&map) || is_set)
     }
 }
 
@@ -174,7 +131,7 @@ pub(super) fn adapt_maps(
 
     let used = |programs: &[Program]| BTreeSet::from_iter(programs.iter().flat_map(Program::used_maps));
     let (was_used, is_used) = (used(inputs), used(results));
-    let (before, after) = (PlainAccesses::of(inputs), PlainAccesses::of(results));
+    let (before, after) = (Accesses::of(inputs), Accesses::of(results));
     let (mut maps, mut new_ids) = (Vec::new(), Vec::new());
     for (id, mut def) in
         (0..).map(MapId).zip(inputs.first().map(|input| input.maps.clone()).unwrap_or_default())
@@ -191,8 +148,7 @@ pub(super) fn adapt_maps(
                 Change::RemovedMap { map }
             });
         } else {
-            let is_only_counted = !after.read.contains(&id) && !after.stored.contains(&id);
-            if def.kind.is_per_cpu() && def.kind.has_entries() && is_only_counted {
+            if def.kind.is_per_cpu() && def.kind.has_entries() && after.only_count_in(id) {
                 def.kind = if def.kind.is_array() { MapKind::ARRAY } else { MapKind::HASH };
                 changes.push(Change::SharedMap { map, kind: def.kind });
             } else if before.stored.contains(&id) && !after.stored.contains(&id) {

@@ -7,10 +7,10 @@ use std::collections::BTreeSet;
 
 use xdpfit_bpf::{Program, Slot};
 use xdpfit_nfp::Profile;
-use xdpfit_verifier_sim::{Kernel, Options, Ranges, verify};
+use xdpfit_verifier_sim::{Kernel, Options, Ranges, verify, verify_observed};
 
 use super::faults::Faults;
-use super::lift::Source;
+use super::lift::{Indices, Source};
 use super::lower::Emitted;
 use super::plan::{Pass, Plan};
 use crate::{Assessment, Rule, assess};
@@ -66,10 +66,15 @@ pub(super) fn best(
 ) -> Emitted {
     let unchanged =
         || Emitted { program: input.clone(), origins: (0..input.code.end().0).map(Slot).collect() };
-    let facts =
-        verify(input, &Options::for_kernel(Kernel::Linux6_12)).ok().filter(|_| input.code.len() <= MAX_SLOTS);
-    let Some((facts, input_score)) = facts.zip(Score::of(before)) else { return unchanged() };
-    let source = Source { program: input, facts: &facts, ranges: &Ranges::new(input, &facts), is_ported };
+    let Some(input_score) = Score::of(before).filter(|_| input.code.len() <= MAX_SLOTS) else {
+        return unchanged();
+    };
+    let (options, mut indices) = (Options::for_kernel(Kernel::Linux6_12), Indices::default());
+    let Ok(facts) = verify_observed(input, &options, &mut |visit| indices.visit(input, visit)) else {
+        return unchanged();
+    };
+    let ranges = Ranges::new(input, &facts);
+    let source = Source { program: input, facts: &facts, ranges: &ranges, indices: &indices, is_ported };
     let mut search = Search { source, profile, best: None };
 
     search.attempt(Plan::USUAL);

@@ -6,12 +6,15 @@
 //! allow, and spells the instructions of cpu v4 in older ones.
 
 mod calls;
+mod indices;
 mod memory;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Insn, Operand, Program, Reg, Size, Slot, Width};
 use xdpfit_verifier_sim::{Context, Facts, Kinds, Ranges, SlotFacts};
+
+pub(super) use indices::Indices;
 
 use super::Stuck;
 use super::faults::Faults;
@@ -26,6 +29,7 @@ pub(super) struct Source<'a> {
     pub(super) program: &'a Program,
     pub(super) facts: &'a Facts,
     pub(super) ranges: &'a Ranges,
+    pub(super) indices: &'a Indices,
     /// Whether read-only data is taken as constant, and `bpf_printk` left out.
     pub(super) is_ported: bool,
 }
@@ -217,12 +221,13 @@ impl Step<'_, '_, '_> {
             (AluOp::Mov, Width::W32) => return Op::zero_extend(right),
             _ => {}
         }
-        let left = self.read(dst);
         if from_pointer || self.may_be_pointer(dst) {
+            let [left, right] = [Operand::Reg(dst), src].map(|operand| self.pointer_operand(operand));
             let (left, right) =
                 if op == AluOp::Add && !self.may_be_pointer(dst) { (right, left) } else { (left, right) };
             return Op::Pointer { width, op, left, right };
         }
+        let left = self.read(dst);
         if let Some(src) = src.reg().filter(|_| op.is_shift() || op.is_division()) {
             right =
                 self.lifter.source.ranges.before(self.slot, src).as_constant().map_or(right, Value::Const);
