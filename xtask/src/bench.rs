@@ -5,6 +5,7 @@ mod chart;
 mod code;
 mod opt;
 mod tool;
+mod zext;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -38,6 +39,8 @@ enum Part {
     Simulator,
     /// What `xdpfit opt` saves, by the real driver's count, and the time that it takes
     Opt,
+    /// The share of the words that are needless zero-extensions
+    Zext,
     /// The time of `xdpfit apply`, beside `bpftool batch file`; this takes root
     Apply,
 }
@@ -52,6 +55,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
             Part::Compile => tool::against_bpftool()?,
             Part::Scaling => tool::scaling()?,
             Part::Opt => opt::against_originals()?,
+            Part::Zext => zext::share_of_code()?,
             Part::Simulator => tool::simulator()?,
             Part::Apply => apply::against_bpftool()?,
         }
