@@ -136,6 +136,24 @@ fn programs_that_share_functions_are_rewritten_without_disturbing_each_other() {
 }
 
 #[test]
+fn constants_that_the_compiler_left_behind_go_without_porting() {
+    let (scratch, input) = (Scratch::new(), fixture("table"));
+    let output = scratch.path("out.o");
+    let text = xdpfit!("opt", input, "-o", output).with_status(0).stdout;
+    assert!(text.contains("`.rodata.cst16` is removed"), "{text}");
+    let [expected, found] =
+        [&input, &output].map(|path| case(&programs(path)[0], 20).interpret(Room::KERNEL).unwrap());
+    assert!(
+        found
+            .packets
+            .iter()
+            .zip(&expected.packets)
+            .all(|(found, expected)| found.verdict == expected.verdict)
+    );
+    check_loads(&output);
+}
+
+#[test]
 fn what_cannot_be_mended_is_diagnosed_and_leaves_the_output_alone() {
     let scratch = Scratch::new();
     let output = scratch.file("out.o", "precious");

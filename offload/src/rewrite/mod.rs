@@ -82,11 +82,7 @@ pub fn optimize(programs: &[Program], profile: &Profile, options: &Options) -> R
         reports.push((before, compare::compare(input, &result)?));
         results.push(result);
     }
-    let changes = if options.port {
-        port::adapt_maps(programs, &mut results, &options.foreign_maps)
-    } else {
-        Vec::new()
-    };
+    let changes = port::adapt_maps(programs, &mut results, options);
     let report = |(program, (before, packets_compared)): (Program, _)| Rewritten {
         after: assess(&program, profile),
         program,

@@ -7,7 +7,9 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use xdpfit_bpf::{Code, Helper, Insn, MapDef, MapId, MapKind, Program, Reg};
-use xdpfit_verifier_sim::{Kernel, Options, Region, verify};
+use xdpfit_verifier_sim::{self as verifier, Kernel, Region, verify};
+
+use super::Options;
 
 /// The flags that only tune a map, or restrict programs that have been verified with them. Without others,
 /// such as `BPF_F_MMAPABLE` and `BPF_F_RDONLY`, user space would fail or gain a right.
@@ -79,7 +81,7 @@ impl Accesses {
     fn of(programs: &[Program]) -> Self {
         let mut found = Self::default();
         for program in programs {
-            let Ok(facts) = verify(program, &Options::for_kernel(Kernel::Linux6_12)) else {
+            let Ok(facts) = verify(program, &verifier::Options::for_kernel(Kernel::Linux6_12)) else {
                 found.read.extend(program.used_maps());
                 continue;
             };
@@ -114,13 +116,9 @@ impl Accesses {
 }
 
 /// Changes the maps of `results`, the rewritten `inputs`, to suit the card. Returns all that has changed.
-pub(super) fn adapt_maps(
-    inputs: &[Program],
-    results: &mut [Program],
-    foreign: &BTreeSet<MapId>,
-) -> Vec<Change> {
+pub(super) fn adapt_maps(inputs: &[Program], results: &mut [Program], options: &Options) -> Vec<Change> {
     let mut changes = Vec::new();
-    for (input, result) in inputs.iter().zip(&*results) {
+    for (input, result) in inputs.iter().zip(&*results).filter(|_| options.port) {
         let [before, after] =
             [input, result].map(|program| program.code.iter().filter(|&(_, insn)| is_printk(insn)).count());
         changes.extend(
@@ -131,23 +129,24 @@ pub(super) fn adapt_maps(
 
     let used = |programs: &[Program]| BTreeSet::from_iter(programs.iter().flat_map(Program::used_maps));
     let (was_used, is_used) = (used(inputs), used(results));
-    let (before, after) = (Accesses::of(inputs), Accesses::of(results));
+    let accesses = options.port.then(|| [inputs, results].map(Accesses::of));
     let (mut maps, mut new_ids) = (Vec::new(), Vec::new());
     for (id, mut def) in
         (0..).map(MapId).zip(inputs.first().map(|input| input.maps.clone()).unwrap_or_default())
     {
         new_ids.push(MapId(maps.len() as u32));
         let map = def.name.clone();
-        if foreign.contains(&id) {
-            maps.push(def);
-        } else if !is_used.contains(&id) {
-            let is_frozen = was_used.contains(&id) && def.constant_data().is_some();
+        let is_own = !options.foreign_maps.contains(&id);
+        if is_own && !is_used.contains(&id) && (options.port || is_literal_pool(&def)) {
+            let is_frozen = options.port && was_used.contains(&id) && def.constant_data().is_some();
             changes.push(if is_frozen {
                 Change::FrozenData { section: map }
             } else {
                 Change::RemovedMap { map }
             });
-        } else {
+            continue;
+        }
+        if let Some([before, after]) = accesses.as_ref().filter(|_| is_own) {
             if def.kind.is_per_cpu() && def.kind.has_entries() && after.only_count_in(id) {
                 def.kind = if def.kind.is_array() { MapKind::ARRAY } else { MapKind::HASH };
                 changes.push(Change::SharedMap { map, kind: def.kind });
@@ -155,8 +154,8 @@ pub(super) fn adapt_maps(
                 changes.push(Change::AtomicAdds { map });
             }
             changes.extend(drop_flags(&mut def));
-            maps.push(def);
         }
+        maps.push(def);
     }
 
     for result in results {
@@ -169,6 +168,12 @@ pub(super) fn adapt_maps(
         }));
     }
     changes
+}
+
+/// Whether it is a section of the compiler's own constants. LLVM leaves one behind when it has built an
+/// initializer into the code, and user space has no use for it.
+fn is_literal_pool(def: &MapDef) -> bool {
+    def.is_global_data() && [".rodata.cst", ".rodata.str"].iter().any(|prefix| def.name.starts_with(prefix))
 }
 
 fn drop_flags(def: &mut MapDef) -> Vec<Change> {

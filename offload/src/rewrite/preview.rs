@@ -6,8 +6,8 @@ use xdpfit_bpf::{MapId, Program, Slot};
 use xdpfit_nfp::Profile;
 
 use super::lower::Emitted;
-use super::port;
 use super::search::{self, Goal};
+use super::{Options, port};
 use crate::{Assessment, Finding, Rule, assess};
 
 /// The mildest rewrite that removes a finding.
@@ -16,7 +16,7 @@ use crate::{Assessment, Finding, Rule, assess};
 pub enum Remedy {
     /// One that changes no behaviour.
     Rewrite,
-    /// One with [`Options::port`](super::Options::port).
+    /// One with [`Options::port`].
     Port,
 }
 
@@ -34,14 +34,12 @@ pub fn remedies(
         if remedies.iter().flatten().all(Option::is_some) {
             break;
         }
-        let is_ported = remedy == Remedy::Port;
-        let rewrite = |(input, before)| search::best(input, before, profile, is_ported, Goal::Mended);
+        let options = Options { port: remedy == Remedy::Port, foreign_maps: foreign_maps.clone() };
+        let rewrite = |(input, before)| search::best(input, before, profile, options.port, Goal::Mended);
         let (mut results, origins): (Vec<_>, Vec<_>) = (programs.iter().zip(assessments).map(rewrite))
             .map(|Emitted { program, origins }| (program, origins))
             .unzip();
-        if is_ported {
-            port::adapt_maps(programs, &mut results, foreign_maps);
-        }
+        port::adapt_maps(programs, &mut results, &options);
         for (index, result) in results.iter().enumerate() {
             let (before, after) = (&assessments[index], assess(result, profile));
             if after.refusal.is_some() {
