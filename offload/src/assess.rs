@@ -28,6 +28,8 @@ pub struct Assessment {
     /// The largest MTU with which it can be attached, if it may reach past the bytes that the firmware keeps
     /// at hand.
     pub max_mtu: Option<u32>,
+    /// The steps of the verifier that it took to find all this out.
+    pub(crate) steps: u32,
 }
 
 impl Assessment {
@@ -76,17 +78,27 @@ pub fn assess(program: &Program, profile: &Profile) -> Assessment {
         findings.add(None, Rule::MultiBuffer, None, "the kernel does not offload multi-buffer programs");
     }
 
-    let (mut size, mut stack) = (None, None);
+    let (mut size, mut stack, mut steps) = (None, None, seen.steps());
     if let Ok(facts) = &verified {
         let plan = Plan::new(program, facts, &seen);
         translation::check(&plan, &mut findings);
         let actual = observe_unpruned(&plan, profile, options);
-        wrong_code::check(&plan, facts, actual.as_ref().unwrap_or(&seen), &mut findings);
+        let actual = actual.as_ref().unwrap_or(&seen);
+        steps = actual.steps();
+        wrong_code::check(&plan, facts, actual, &mut findings);
         stack = Some(check_stack(&plan, profile, &mut findings));
         size = Some(check_length(DriverSize::of(&plan, facts), profile, &mut findings));
     }
     let max_mtu = (seen.packet_reach > profile.inline_mtu).then_some(profile.inline_mtu);
-    Assessment { findings: findings.into_sorted(), refusal: verified.err(), size, stack, maps, max_mtu }
+    Assessment {
+        findings: findings.into_sorted(),
+        refusal: verified.err(),
+        size,
+        stack,
+        maps,
+        max_mtu,
+        steps,
+    }
 }
 
 /// The program as it was compiled, if it has CO-RE relocations.

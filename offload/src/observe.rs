@@ -142,6 +142,11 @@ impl Observations {
         self.slots.get(slot.index())?.as_ref()
     }
 
+    /// How many visits there were.
+    pub(crate) fn steps(&self) -> u32 {
+        self.time
+    }
+
     pub(crate) fn access(&self, slot: Slot) -> Option<&Access> {
         self.get(slot)?.access.as_ref()
     }

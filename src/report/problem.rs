@@ -5,10 +5,10 @@ use std::path::Path;
 use std::slice;
 
 use serde::Serialize;
-use xdpfit_bpf::{Code, MapId, Program, ProgramKind, Slot};
+use xdpfit_bpf::{Code, MapId, Program, ProgramKind, Slot, UnresolvedKind};
 use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::{Remedy, remedies};
-use xdpfit_offload::{Assessment, Effect, Finding};
+use xdpfit_offload::{Assessment, Effect, Finding, Guide};
 use xdpfit_verifier_sim::Refusal;
 
 use super::batch::Input;
@@ -136,7 +136,12 @@ impl Problem {
 
     fn from_refusal(file: &str, program: &Program, refusal: &Refusal) -> Self {
         let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
-        Self::new(file, program, kind, refusal.into())
+        let mut diagnostic = Diagnostic::from(refusal);
+        if program.unresolved.iter().any(|unresolved| unresolved.kind == UnresolvedKind::CoreRelocation) {
+            let guide = Guide::all().find(|guide| guide.code == diagnostic.code && kind == Kind::NotAnalysed);
+            diagnostic.helps.extend(guide.and_then(|guide| guide.c.clone()));
+        }
+        Self::new(file, program, kind, diagnostic)
     }
 
     /// One problem for each rule and source line, so that an unrolled loop is reported once.

@@ -6,7 +6,7 @@ use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, with_program}
 use xdpfit_testkit::{Case, Features, corpus, filetest, nfp_ref, root, skip};
 use xdpfit_world::Room;
 
-/// The rules that no rewrite can mend, or that need a change of design.
+/// The rules whose examples no rewrite can mend.
 const BEYOND_MENDING: &[Rule] = {
     use Rule::*;
     &[
@@ -18,8 +18,6 @@ const BEYOND_MENDING: &[Rule] = {
         UnsupportedHelper,
         EventCpu,
         TcAction,
-        MapEntrySize,
-        MapCapacity,
         MultiBuffer,
         LegacyLoadOffset,
     ]

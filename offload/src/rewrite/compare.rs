@@ -12,6 +12,7 @@ use xdpfit_bpf::{
 };
 use xdpfit_world::{Maps, Room, Verdict, World};
 
+use super::form::only_asks_the_host;
 use super::port::is_printk;
 
 const MAX_PACKETS: usize = 2_000;
@@ -91,11 +92,13 @@ fn value<'a>(world: &'a World, map: MapId, key: &[u8]) -> Option<&'a [u8]> {
     world.maps.lookup(map, key).map(|handle| world.maps.value(handle))
 }
 
-/// The program with small maps, and with `bpf_printk` doing nothing.
+/// The program with small maps, and with 0 from `bpf_printk` and from the helpers that read the host's state.
 fn runnable(program: &Program) -> Program {
     let mut runnable = program.clone();
     runnable.maps.iter_mut().for_each(|map| map.max_entries = map.max_entries.min(MAX_ENTRIES));
-    for (slot, _) in program.code.iter().filter(|&(_, insn)| is_printk(insn)) {
+    let is_idle =
+        |insn| is_printk(insn) || matches!(insn, Insn::CallHelper { helper } if only_asks_the_host(helper));
+    for (slot, _) in program.code.iter().filter(|&(_, insn)| is_idle(insn)) {
         runnable.code.replace(
             slot,
             Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R0, src: Operand::Imm(0) },

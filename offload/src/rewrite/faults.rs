@@ -18,6 +18,10 @@ const MENDED_BY_INLINING: [Rule; 8] = [
     Rule::TcAction,
 ];
 
+/// The faults of an access to the stack that go once the verifier knows its offset on each path.
+pub(super) const MENDED_BY_CASES: [Rule; 3] =
+    [Rule::VariableStackOffset, Rule::MixedStackAlignment, Rule::ArgumentMisplaced];
+
 /// Broken rules, each with the instruction of the input that led to it. Those of the whole program are at 0.
 #[derive(Clone, Debug, Default)]
 pub(super) struct Faults(BTreeSet<(Slot, Rule)>);

@@ -1,12 +1,15 @@
 //! The passes in order, and which of them one attempt uses.
 
-use super::faults::Faults;
+use xdpfit_bpf::Program;
+
+use super::faults::{Faults, MENDED_BY_CASES};
 use super::form::Body;
 use super::lift::{Source, lift};
 use super::lower::{Emitted, emit, lower};
 use super::mend::mend_arithmetic;
 use super::shrink::{addresses, arithmetic, branches, merging, placement, stack};
 use super::{Stuck, counters};
+use crate::Assessment;
 
 /// A pass that does not always pay, or that the verifier may not follow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,6 +18,8 @@ pub(super) enum Pass {
     ComputeOnDemand,
     PromoteStack,
     InlineSingle,
+    /// Reach a long table on the stack through one access, and not one for each entry.
+    PinIndices,
     Sink,
     ChainProbes,
     GroupLoads,
@@ -31,13 +36,14 @@ pub(super) enum Pass {
 
 impl Pass {
     /// Those most often worth a second attempt come first.
-    pub(super) const ALL: [Self; 15] = {
+    pub(super) const ALL: [Self; 16] = {
         use Pass::*;
         [
             InlineAll,
             ComputeOnDemand,
             PromoteStack,
             InlineSingle,
+            PinIndices,
             Sink,
             ChainProbes,
             GroupLoads,
@@ -51,6 +57,15 @@ impl Pass {
             Bold,
         ]
     };
+
+    /// Whether it may make a difference to a program that the driver finds these faults in.
+    pub(super) fn concerns(self, program: &Program, before: &Assessment) -> bool {
+        match self {
+            Self::InlineAll | Self::InlineSingle => program.functions.len() > 1,
+            Self::PinIndices => before.findings.iter().any(|finding| MENDED_BY_CASES.contains(&finding.rule)),
+            _ => true,
+        }
+    }
 }
 
 /// A set of passes.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use xdpfit_bpf::{Program, Slot};
+use xdpfit_bpf::{Linkage, Program, Slot};
 use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::{Kernel, Options, Ranges, verify, verify_observed};
 
@@ -20,7 +20,9 @@ const MAX_SLOTS: usize = 32_768;
 /// Mending one fault may uncover another, but not for ever.
 const MAX_ROUNDS: usize = 8;
 /// The search's allowance, in steps of the verifier. A count keeps the result the same on every machine.
-const BUDGET: usize = 1_500_000;
+const BUDGET: usize = 1_200_000;
+/// The same, for as long as no result verifies.
+const BUDGET_WITHOUT_RESULT: usize = 4 * BUDGET;
 /// About as many steps as compiling one slot takes time.
 const STEPS_PER_SLOT: usize = 300;
 
@@ -69,43 +71,59 @@ pub(super) fn best(
     let Some(input_score) = Score::of(before).filter(|_| input.code.len() <= MAX_SLOTS) else {
         return unchanged();
     };
-    let (options, mut indices) = (Options::for_kernel(Kernel::Linux6_12), Indices::default());
-    let Ok(facts) = verify_observed(input, &options, &mut |visit| indices.visit(input, visit)) else {
-        return unchanged();
+    let search = |follow_global_calls| {
+        let (mut options, mut indices) = (Options::for_kernel(Kernel::Linux6_12), Indices::default());
+        options.follow_global_calls = follow_global_calls;
+        let facts = verify_observed(input, &options, &mut |visit| indices.visit(input, visit)).ok()?;
+        let ranges = Ranges::new(input, &facts);
+        let source = Source { program: input, facts: &facts, ranges: &ranges, indices: &indices, is_ported };
+        Search { source, profile, best: None, spent: 0 }.run(before, goal)
     };
-    let ranges = Ranges::new(input, &facts);
-    let source = Source { program: input, facts: &facts, ranges: &ranges, indices: &indices, is_ported };
-    let mut search = Search { source, profile, best: None };
-
-    search.attempt(Plan::USUAL);
-    if search.best.as_ref().is_none_or(|best| best.score > input_score || best.score.rules > 0) {
-        search.attempt(Plan::CAUTIOUS);
-    }
-    let attempts = BUDGET / (facts.steps() as usize + STEPS_PER_SLOT * input.code.len());
-    let is_relevant =
-        |pass: &Pass| input.functions.len() > 1 || !matches!(pass, Pass::InlineAll | Pass::InlineSingle);
-    for (index, pass) in Pass::ALL.into_iter().filter(is_relevant).enumerate() {
-        let could_gain = |best: &Candidate| {
-            (goal == Goal::Smallest || best.score.words as usize > profile.code_store)
-                && index < attempts.max(1)
-        };
-        if search.best.as_ref().is_none_or(could_gain) {
-            search.attempt(search.best.as_ref().map_or(Plan::USUAL, |best| best.plan).toggled(pass));
-        }
-    }
-    search.best.filter(|best| best.score < input_score).map_or_else(unchanged, |best| best.emitted)
+    // What callers pass to a global function helps once it is inlined. Until then the kernel does not know it.
+    let has_global = input.functions.iter().any(|function| function.linkage != Linkage::Static);
+    let found = [search(false), has_global.then(|| search(true)).flatten()];
+    let best = found.into_iter().flatten().min_by_key(|candidate| candidate.score);
+    best.filter(|best| best.score < input_score).map_or_else(unchanged, |best| best.emitted)
 }
 
 struct Search<'a> {
     source: Source<'a>,
     profile: &'a Profile,
     best: Option<Candidate>,
+    /// How much of the [`BUDGET`] is gone.
+    spent: usize,
 }
 
 impl Search<'_> {
+    fn run(mut self, before: &Assessment, goal: Goal) -> Option<Candidate> {
+        self.attempt(Plan::USUAL);
+        if self.best.as_ref().is_none_or(|best| Some(best.score) > Score::of(before) || best.score.rules > 0)
+        {
+            self.attempt(Plan::CAUTIOUS);
+        }
+        self.spent = 0;
+        for pass in Pass::ALL.into_iter().filter(|pass| pass.concerns(self.source.program, before)) {
+            let (plan, allowance) = match &self.best {
+                None => (Plan::USUAL, BUDGET_WITHOUT_RESULT),
+                Some(best)
+                    if goal == Goal::Mended && best.score.words as usize <= self.profile.code_store =>
+                {
+                    break;
+                }
+                Some(best) => (best.plan, BUDGET),
+            };
+            if self.spent >= allowance {
+                break;
+            }
+            self.attempt(plan.toggled(pass));
+        }
+        self.best
+    }
+
     fn attempt(&mut self, plan: Plan) {
         let mut faults = self.best.as_ref().map(|best| best.faults.clone()).unwrap_or_default();
         for _ in 0..MAX_ROUNDS {
+            self.spent += STEPS_PER_SLOT * self.source.program.code.len();
             let Ok(emitted) = plan.compile(&self.source, &faults) else { return };
             if self
                 .best
@@ -115,6 +133,7 @@ impl Search<'_> {
                 return;
             }
             let assessment = assess(&emitted.program, self.profile);
+            self.spent += assessment.steps as usize;
             let Some(score) = Score::of(&assessment) else { return };
             if self.best.as_ref().is_none_or(|best| score < best.score)
                 && self.suits_new_kernels(&emitted.program)

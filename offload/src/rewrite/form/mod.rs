@@ -5,16 +5,19 @@
 //! that are assigned freely, single assignment ([`ssa`]), and only the registers, once they are allocated.
 
 pub(crate) mod bits;
+mod body;
 pub(crate) mod graph;
 pub(crate) mod liveness;
 pub(crate) mod ssa;
 pub(crate) mod uses;
 
-use std::ops::{Index, IndexMut, Range};
+use std::ops::Range;
 
-use cranelift_entity::{PrimaryMap, entity_impl};
+use cranelift_entity::entity_impl;
 use smallvec::{SmallVec, smallvec};
 use xdpfit_bpf::{AluOp, Cond, Helper, MapId, Reg, Size, Slot, Width};
+
+pub(super) use body::{Body, Builder};
 
 /// The low half of a register.
 pub(super) const LOW: u64 = u32::MAX as u64;
@@ -232,9 +235,19 @@ impl Op {
         }
     }
 
-    /// Whether it must run even if its result is unused.
+    /// Whether it is a call, or changes memory.
     pub(super) fn has_effect(&self) -> bool {
         matches!(self, Self::Store(..) | Self::AtomicAdd(..) | Self::Transfer { .. } | Self::Call(..))
+    }
+
+    /// Whether it must run even if its result is unused.
+    pub(super) fn must_run(&self) -> bool {
+        match *self {
+            Self::Call(Callee::Helper(helper), _) => {
+                helper != Helper::MAP_LOOKUP_ELEM && !only_asks_the_host(helper)
+            }
+            _ => self.has_effect(),
+        }
     }
 
     /// Whether it is certain not to change `place`.
@@ -294,6 +307,14 @@ impl Op {
 
 fn variables(operands: SmallVec<[&mut Value; 2]>) -> SmallVec<[Var; 4]> {
     operands.into_iter().filter_map(|value| value.var()).filter(|&var| var != Var::FRAME).collect()
+}
+
+/// Whether `helper` does nothing but give the time or the CPU, as for the arguments of `bpf_printk`.
+pub(super) fn only_asks_the_host(helper: Helper) -> bool {
+    helper.name().is_some_and(|name| {
+        name.starts_with("ktime_get_")
+            || matches!(name, "jiffies64" | "get_smp_processor_id" | "get_numa_node_id")
+    })
 }
 
 pub(super) fn is_commutative(op: AluOp) -> bool {
@@ -372,136 +393,5 @@ impl End {
 
     pub(super) fn reads(mut self) -> SmallVec<[Var; 4]> {
         variables(self.operands_mut())
-    }
-}
-
-#[derive(Clone, Debug)]
-pub(super) struct BlockData {
-    pub(super) insts: Vec<Inst>,
-    pub(super) end: End,
-    /// The instruction of the input that its end stands for.
-    pub(super) origin: Slot,
-}
-
-/// One function. A block that cannot be reached is empty, once the graph has been tidied.
-#[derive(Clone, Debug)]
-pub(super) struct Body {
-    pub(super) blocks: PrimaryMap<Block, BlockData>,
-    /// Where the function starts in the input.
-    pub(super) start: Slot,
-    vars: u32,
-    /// The bytes below the frame pointer that are spoken for: a multiple of 8.
-    frame_bytes: u32,
-}
-
-impl Body {
-    pub(super) fn new(start: Slot) -> Self {
-        let mut body = Self { blocks: PrimaryMap::new(), start, vars: Reg::ALL.len() as u32, frame_bytes: 0 };
-        body.add_block(End::Return(None), start);
-        body
-    }
-
-    pub(super) fn add_block(&mut self, end: End, origin: Slot) -> Block {
-        self.blocks.push(BlockData { insts: Vec::new(), end, origin })
-    }
-
-    pub(super) fn new_var(&mut self) -> Var {
-        self.vars += 1;
-        Var(self.vars - 1)
-    }
-
-    pub(super) fn var_count(&self) -> usize {
-        self.vars as usize
-    }
-
-    /// Sets aside `bytes` of the frame, aligned to 8.
-    pub(super) fn reserve(&mut self, bytes: u32) -> Place {
-        self.frame_bytes += bytes.next_multiple_of(8);
-        Place::in_frame(-(self.frame_bytes as i32), bytes)
-    }
-
-    pub(super) fn insts(&self) -> impl Iterator<Item = &Inst> {
-        self.blocks.values().flat_map(|block| &block.insts)
-    }
-
-    pub(super) fn insts_mut(&mut self) -> impl Iterator<Item = &mut Inst> {
-        self.blocks.values_mut().flat_map(|block| &mut block.insts)
-    }
-
-    pub(super) fn for_each_operand(&mut self, mut visit: impl FnMut(&mut Value)) {
-        for block in self.blocks.values_mut() {
-            let operands = block.insts.iter_mut().flat_map(|inst| inst.op.operands_mut());
-            operands.chain(block.end.operands_mut()).for_each(&mut visit);
-        }
-    }
-}
-
-impl Index<Block> for Body {
-    type Output = BlockData;
-
-    fn index(&self, block: Block) -> &BlockData {
-        &self.blocks[block]
-    }
-}
-
-impl IndexMut<Block> for Body {
-    fn index_mut(&mut self, block: Block) -> &mut BlockData {
-        &mut self.blocks[block]
-    }
-}
-
-/// Appends instructions to a block, and blocks to a function.
-pub(super) struct Builder<'a> {
-    pub(super) body: &'a mut Body,
-    pub(super) block: Block,
-    pub(super) origin: Slot,
-}
-
-impl Builder<'_> {
-    pub(super) fn assign(&mut self, dst: Var, op: Op) {
-        self.body[self.block].insts.push(Inst::assign(dst, op, self.origin));
-    }
-
-    pub(super) fn effect(&mut self, op: Op) {
-        self.body[self.block].insts.push(Inst::effect(op, self.origin));
-    }
-
-    pub(super) fn value(&mut self, op: Op) -> Var {
-        let var = self.body.new_var();
-        self.assign(var, op);
-        var
-    }
-
-    pub(super) fn alu(
-        &mut self,
-        width: Width,
-        op: AluOp,
-        left: impl Into<Value>,
-        right: impl Into<Value>,
-    ) -> Var {
-        self.value(Op::alu(width, op, left, right))
-    }
-
-    pub(super) fn new_block(&mut self) -> Block {
-        self.body.add_block(End::Return(None), self.origin)
-    }
-
-    /// Ends the current block.
-    pub(super) fn end(&mut self, end: End) {
-        let block = &mut self.body[self.block];
-        (block.end, block.origin) = (end, self.origin);
-    }
-
-    /// Goes on in `next`.
-    pub(super) fn enter(&mut self, next: Block) {
-        self.end(End::Goto(next));
-        self.block = next;
-    }
-
-    /// Jumps to `taken` if the test holds, and otherwise goes on in a new block.
-    pub(super) fn branch(&mut self, test: Test, taken: Block) {
-        let otherwise = self.new_block();
-        self.end(End::Branch { test, taken, otherwise });
-        self.block = otherwise;
     }
 }

@@ -138,7 +138,7 @@ fn remove_unused(body: &mut Body) {
     let mut definitions = SecondaryMap::<Var, Option<&Op>>::new();
     let mut pending = Vec::from_iter(body.blocks.values().flat_map(|block| block.end.reads()));
     for inst in body.insts() {
-        if inst.op.has_effect() {
+        if inst.op.must_run() {
             pending.extend(inst.op.reads());
         } else if let Some(dst) = inst.dst {
             definitions[dst] = Some(&inst.op);
@@ -151,6 +151,6 @@ fn remove_unused(body: &mut Body) {
         }
     }
     for block in body.blocks.values_mut() {
-        block.insts.retain(|inst| inst.op.has_effect() || inst.dst.is_some_and(|dst| needed.contains(dst)));
+        block.insts.retain(|inst| inst.op.must_run() || inst.dst.is_some_and(|dst| needed.contains(dst)));
     }
 }

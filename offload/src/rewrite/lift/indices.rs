@@ -10,7 +10,7 @@ use xdpfit_verifier_sim::{Region, Visit};
 
 use super::Step;
 use crate::observe::Span;
-use crate::rewrite::form::{Op, Test, Value};
+use crate::rewrite::form::{Builder, Op, Test, Value};
 
 /// No card has values this long.
 const MAX_INDEX: u64 = 255;
@@ -57,25 +57,28 @@ impl Step<'_, '_, '_> {
             |span: Span, index: u64| index & span.ones == span.ones && index & !span.possible == 0;
         let cases =
             span.map(|span| Vec::from_iter((span.min..=span.max).filter(|&index| is_possible(span, index))));
-        let Some([least, rest @ ..]) = cases.as_deref() else { return value };
-        let varying = rest.iter().fold(0, |bits, index| bits | (index - least));
-
-        let builder = &mut *self.builder;
-        let distance = builder.alu(Width::W32, AluOp::Sub, value, *least);
-        let index = builder.value(Op::copy(least + varying));
-        for bit in (0..u64::BITS).map(|position| 1 << position).filter(|bit| varying & bit != 0) {
-            let next = builder.new_block();
-            builder.branch(Test::new(Width::W32, Cond::Set, distance, bit), next);
-            builder.assign(index, Op::alu(Width::W32, AluOp::Sub, index, bit));
-            builder.enter(next);
-        }
-        // The verifier also tries combinations of bits that cannot occur, and those must stay in bounds.
-        if let Some(&most) = rest.last().filter(|&&most| most < least + varying) {
-            let next = builder.new_block();
-            builder.branch(Test::new(Width::W32, Cond::Le, index, most), next);
-            builder.assign(index, Op::copy(most));
-            builder.enter(next);
-        }
-        index.into()
+        cases.map_or(value, |cases| pinned(self.builder, value, &cases))
     }
+}
+
+/// `value`, which is one of the ascending `cases`, in a form that is constant on each of the verifier's paths.
+pub(super) fn pinned(builder: &mut Builder<'_>, value: Value, cases: &[u64]) -> Value {
+    let [least, rest @ ..] = cases else { return value };
+    let varying = rest.iter().fold(0, |bits, index| bits | (index - least));
+    let distance = builder.alu(Width::W32, AluOp::Sub, value, *least);
+    let index = builder.value(Op::copy(least + varying));
+    let mut unless = |test, op| {
+        let next = builder.new_block();
+        builder.branch(test, next);
+        builder.assign(index, op);
+        builder.enter(next);
+    };
+    for bit in (0..u64::BITS).map(|position| 1 << position).filter(|bit| varying & bit != 0) {
+        unless(Test::new(Width::W32, Cond::Set, distance, bit), Op::alu(Width::W32, AluOp::Sub, index, bit));
+    }
+    // The verifier also tries combinations of bits that cannot occur, and those must stay in bounds.
+    if let Some(&most) = rest.last().filter(|&&most| most < least + varying) {
+        unless(Test::new(Width::W32, Cond::Le, index, most), Op::copy(most));
+    }
+    index.into()
 }

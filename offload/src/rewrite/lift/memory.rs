@@ -1,21 +1,26 @@
 //! Accesses to memory, and the ways round those that the driver refuses.
 //!
-//! The driver wants every offset into the stack or a map value to be fixed. An access at a variable one
-//! becomes a chain of comparisons, with an access for each offset that the verifier allows. Frozen data
-//! goes the same way: a pointer to it is just a number, and a load picks among constants.
+//! The driver wants every offset into the stack to be fixed. An access at a variable one becomes a chain of
+//! comparisons, with an access for each offset that the verifier allows, or else gets a [`pinned`] index.
+//! Frozen data goes the first way: a pointer to it is just a number, and a load picks among constants.
 
 use xdpfit_bpf::{AluOp, Cond, MapId, Reg, Size, Width};
 use xdpfit_verifier_sim::{Region, Target};
 
 use super::Step;
+use super::indices::pinned;
 use crate::Rule;
 use crate::rewrite::Stuck;
-use crate::rewrite::form::{Builder, End, Op, Place, Space, Test, Value, mask};
+use crate::rewrite::faults::MENDED_BY_CASES;
+use crate::rewrite::form::{Builder, End, LOW, Op, Place, Space, Test, Value, mask};
+use crate::rewrite::plan::Pass;
 
 /// Each section of frozen data has this many addresses.
 const FROZEN_SPAN: u64 = 1 << 20;
 /// A chain of more comparisons would not fit any code store.
 const MAX_CASES: usize = 4096;
+/// Up to this many offsets in a lane of a word, an access for each takes no more words than a pinned index.
+const LONGEST_CHAIN: usize = 8;
 
 fn frozen_address(map: MapId, offset: i64) -> u64 {
     (u64::from(map.0) + 1).wrapping_mul(FROZEN_SPAN).wrapping_add_signed(offset)
@@ -110,11 +115,7 @@ impl<'a> Step<'_, 'a, '_> {
         mut access: impl FnMut(&mut Builder<'_>, Place),
     ) -> Result<(), Stuck> {
         let place = self.place(base, offset, size)?;
-        let is_refused = self.is_at_fault(&[
-            Rule::VariableStackOffset,
-            Rule::MixedStackAlignment,
-            Rule::ArgumentMisplaced,
-        ]);
+        let is_refused = self.is_at_fault(&MENDED_BY_CASES);
         let target = self.facts.target(base).filter(|_| is_refused && !place.is_in_frame());
         let Some((target, frame)) = target.and_then(|target| Some((target, self.frame_of(target)?))) else {
             access(self.builder, place);
@@ -130,13 +131,39 @@ impl<'a> Step<'_, 'a, '_> {
             left: place.base,
             right: lowest,
         });
+        let cases = Vec::from_iter(cases.iter().map(|case| case.abs_diff(target.min)));
+        // One access can reach different words, but always the same bytes of them.
+        let lane = |lane| Vec::from_iter(cases.iter().copied().filter(|case| case % 4 == lane));
+        let mut groups = Vec::from_iter((0..4).map(lane).filter(|group| !group.is_empty()));
+        let is_pinned = cases.len() > LONGEST_CHAIN * groups.len() && self.lifter.plan.has(Pass::PinIndices);
+        let selector_bits = if is_pinned { 3 } else { LOW };
+        let selector = self.builder.alu(Width::W32, AluOp::And, index, selector_bits);
+        if !is_pinned {
+            groups = cases.iter().map(|&case| vec![case]).collect();
+        }
         let done = self.builder.new_block();
-        for (position, &case) in cases.iter().enumerate() {
+        for (position, group) in groups.iter().enumerate() {
             let next = self.builder.new_block();
-            if position + 1 < cases.len() {
-                self.builder.branch(Test::new(Width::W32, Cond::Ne, index, case.abs_diff(target.min)), next);
+            if position + 1 < groups.len() {
+                self.builder
+                    .branch(Test::new(Width::W32, Cond::Ne, selector, group[0] & selector_bits), next);
             }
-            access(self.builder, Place::in_frame(frame + case as i32 + offset, size.bytes()));
+            let place = match group[..] {
+                [only] => Place::in_frame(frame + target.min as i32 + only as i32 + offset, size.bytes()),
+                _ => {
+                    // With the lane in its offset, no access looks like another that it could share a tail with.
+                    let (lane, word) = (group[0] % 4, self.builder.alu(Width::W32, AluOp::And, index, !3));
+                    let right = pinned(
+                        self.builder,
+                        word.into(),
+                        &Vec::from_iter(group.iter().map(|case| case - lane)),
+                    );
+                    let sum = Op::Pointer { width: Width::W64, op: AluOp::Add, left: lowest, right };
+                    Place { space: Space::Stack, base: self.builder.value(sum).into(), ..place }
+                        .part(lane as i32, place.bytes)
+                }
+            };
+            access(self.builder, place);
             self.builder.end(End::Goto(done));
             self.builder.block = next;
         }
