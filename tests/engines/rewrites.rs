@@ -71,7 +71,8 @@ fn generated_programs_are_mended() {
         let result = mended(&label, &case, port);
         (label, case, result)
     };
-    check_images(&Vec::from_iter((0..60).map(rewrite)));
+    // These two spill the counter of a loop, which the verifier must still be able to follow.
+    check_images(&Vec::from_iter((0..60).chain([427, 1063]).map(rewrite)));
 }
 
 #[test]

@@ -23,7 +23,7 @@ pub(in crate::rewrite) struct Body {
     pub(in crate::rewrite) start: Slot,
     pub(super) vars: u32,
     /// The bytes below the frame pointer that are spoken for: a multiple of 8.
-    pub(super) frame_bytes: u32,
+    frame_bytes: u32,
 }
 
 impl Body {
@@ -44,6 +44,10 @@ impl Body {
 
     pub(in crate::rewrite) fn var_count(&self) -> usize {
         self.vars as usize
+    }
+
+    pub(in crate::rewrite) fn frame_bytes(&self) -> u32 {
+        self.frame_bytes
     }
 
     /// Sets aside `bytes` of the frame, aligned to 8.

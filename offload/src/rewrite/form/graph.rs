@@ -55,6 +55,19 @@ impl Graph {
             .any(|&block| self.predecessors[block].iter().any(|&from| self.goes_back(from, block)))
     }
 
+    /// The blocks that lie between the two ends of an edge that closes a cycle.
+    pub(crate) fn blocks_in_loops(&self) -> EntitySet<Block> {
+        let mut in_loops = EntitySet::new();
+        for (position, &header) in self.order.iter().enumerate() {
+            for &from in self.predecessors[header].iter().filter(|&&from| self.goes_back(from, header)) {
+                in_loops.extend(
+                    self.order[position..].iter().copied().take_while(|&block| self.goes_back(from, block)),
+                );
+            }
+        }
+        in_loops
+    }
+
     /// Each block's immediate dominator, by the method of Cooper, Harvey and Kennedy.
     pub(crate) fn dominators(&self) -> Dominators<'_> {
         let mut tree = Dominators { graph: self, parent: SecondaryMap::new() };

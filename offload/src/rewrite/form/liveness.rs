@@ -17,9 +17,9 @@ impl Liveness {
         Self::solve(body, graph, body.var_count(), true)
     }
 
-    /// The [`frame_bytes`] of a function in which no address in the frame is taken.
+    /// The [`frame_bytes`] of a function. Those that a pointer may reach can be live without showing.
     pub(crate) fn of_frame(body: &Body, graph: &Graph) -> Self {
-        Self::solve(body, graph, body.frame_bytes as usize, false)
+        Self::solve(body, graph, body.frame_bytes() as usize, false)
     }
 
     fn solve(body: &Body, graph: &Graph, members: usize, counts_variables: bool) -> Self {

@@ -27,7 +27,7 @@ impl Uses {
             }
             data.end.reads().into_iter().for_each(|var| uses.counts[var] += 1);
         }
-        uses.find_guarded(body);
+        uses.guard(body, bounded_operands(body));
         uses
     }
 
@@ -46,18 +46,8 @@ impl Uses {
         self.guarded.contains(var)
     }
 
-    fn find_guarded(&mut self, body: &Body) {
-        let mut pending = Vec::new();
-        for inst in body.insts() {
-            match inst.op {
-                Op::Pointer { .. } | Op::Call(..) | Op::Alu { op: AluOp::Mul, .. } => {
-                    pending.extend(inst.op.reads())
-                }
-                Op::Alu { op, .. } if op.is_division() => pending.extend(inst.op.reads()),
-                Op::Alu { op, right, .. } if op.is_shift() => pending.extend(right.var()),
-                _ => {}
-            }
-        }
+    /// Adds these variables to the guarded ones, with all that their bounds come from.
+    pub(crate) fn guard(&mut self, body: &Body, mut pending: Vec<Var>) {
         // A bound passes from one side of a comparison to the other, and through the stack.
         let mut partners = SecondaryMap::<Var, Vec<Var>>::new();
         for block in body.blocks.values() {
@@ -85,6 +75,22 @@ impl Uses {
             }
         }
     }
+}
+
+/// The operands that the verifier or the driver judges by their bounds.
+fn bounded_operands(body: &Body) -> Vec<Var> {
+    let mut operands = Vec::new();
+    for inst in body.insts() {
+        match inst.op {
+            Op::Pointer { .. } | Op::Call(..) | Op::Alu { op: AluOp::Mul, .. } => {
+                operands.extend(inst.op.reads())
+            }
+            Op::Alu { op, .. } if op.is_division() => operands.extend(inst.op.reads()),
+            Op::Alu { op, right, .. } if op.is_shift() => operands.extend(right.var()),
+            _ => {}
+        }
+    }
+    operands
 }
 
 /// The bits of each variable on which the function's behaviour may depend.

@@ -1,4 +1,4 @@
-//! A new layout for a frame whose addresses nothing can see.
+//! A new layout for the part of a frame whose addresses nothing can see.
 //!
 //! The driver reaches the lowest 64 bytes of a frame directly, and spends five words or more on any other
 //! access. A map's key costs five words too, unless it is at the very bottom. So objects are placed from
@@ -31,12 +31,12 @@ struct Object {
     shift: Option<i32>,
 }
 
-pub(super) fn pack(body: &mut Body, traits: &Traits) {
-    if !stack::is_transparent(body) {
-        return;
-    }
+/// The top `fixed_bytes` of the frame stay as they are.
+pub(super) fn pack(body: &mut Body, traits: &Traits, fixed_bytes: u32) {
+    let limit = -(fixed_bytes as i32);
     let mut objects = describe(body, traits);
-    find_conflicts(body, &mut objects);
+    objects.retain(|object| object.old.start < limit);
+    find_conflicts(body, &mut objects, limit);
     let mut order = Vec::from_iter(0..objects.len());
     order.sort_by_key(|&index| {
         let object = &objects[index];
@@ -56,10 +56,16 @@ pub(super) fn pack(body: &mut Body, traits: &Traits) {
         top = top.max(padded.end + shift);
         objects[index].shift = Some(shift);
     }
-    let depth = top.unsigned_abs().next_multiple_of(8) as i32;
-    for place in body.insts_mut().flat_map(|inst| inst.op.places_mut()).filter(|place| place.is_in_frame()) {
+    let depth = top.unsigned_abs().next_multiple_of(8) as i32 - limit;
+    for place in
+        body.insts_mut().flat_map(|inst| inst.op.places_mut()).filter(|place| is_below(**place, limit))
+    {
         place.offset += objects[object_at(&objects, place.offset)].shift.unwrap_or(0) - depth;
     }
+}
+
+fn is_below(place: Place, limit: i32) -> bool {
+    place.is_in_frame() && place.offset < limit
 }
 
 fn object_at(objects: &[Object], offset: i32) -> usize {
@@ -94,7 +100,7 @@ fn describe(body: &Body, traits: &Traits) -> Vec<Object> {
     stack::objects(body).into_iter().map(describe).collect()
 }
 
-fn find_conflicts(body: &Body, objects: &mut [Object]) {
+fn find_conflicts(body: &Body, objects: &mut [Object], limit: i32) {
     let graph = Graph::of(body);
     let liveness = Liveness::of_frame(body, &graph);
     let bytes = Vec::from_iter(
@@ -104,7 +110,7 @@ fn find_conflicts(body: &Body, objects: &mut [Object]) {
         let mut live = liveness.after_insts(body, block);
         for inst in body[block].insts.iter().rev() {
             if let Op::Store(place, _) = inst.op
-                && place.is_in_frame()
+                && is_below(place, limit)
             {
                 let written = object_at(objects, place.offset);
                 for other in (0..bytes.len())

@@ -13,8 +13,10 @@ use crate::rewrite::form::uses::{Uses, demanded_bits};
 use crate::rewrite::form::{Argument, Body, Builder, Callee, End, Inst, LOW, Op, Space, Value, Var, ssa};
 
 pub(super) fn legalize(body: &mut Body) -> Traits {
-    let (graph, uses) = (Graph::of(body), Uses::of(body));
+    let (graph, mut uses) = (Graph::of(body), Uses::of(body));
     let (provenance, demanded) = (Provenance::of(body, &graph, &uses), demanded_bits(body, &graph));
+    // The verifier must see a loop end, even if what decides that is kept in the frame.
+    uses.guard(body, graph.blocks_in_loops().iter().flat_map(|block| body[block].end.reads()).collect());
     let mut traits = Traits::default();
     for var in body.insts().filter_map(|inst| inst.dst) {
         if provenance.possible(var) & demanded[var] <= LOW {

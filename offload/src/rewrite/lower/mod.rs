@@ -42,11 +42,12 @@ impl Traits {
 
 /// Leaves only registers, constants that fit instructions, and the frame's final offsets.
 pub(super) fn lower(body: &mut Body, plan: Plan) -> Result<(), Stuck> {
+    let fixed_bytes = if stack::is_transparent(body) { 0 } else { body.frame_bytes() };
     let mut traits = legalize::legalize(body);
     let registers = allocate::allocate(body, &mut traits)?;
     stack::remove_dead_stores(body);
     if plan.has(Pass::PackFrame) {
-        frame::pack(body, &traits);
+        frame::pack(body, &traits, fixed_bytes);
     }
     allocate::assign(body, &registers);
     if plan.has(Pass::ShareTails) {

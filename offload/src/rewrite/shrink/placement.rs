@@ -1,7 +1,7 @@
 //! Where instructions go: close to their uses, so that fewer values wait in registers, and packet loads
 //! next to each other, so that the driver serves them from one read.
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 
 use crate::rewrite::form::graph::Graph;
@@ -21,14 +21,7 @@ fn is_movable(op: &Op) -> bool {
 pub(crate) fn sink(body: &mut Body) {
     let graph = Graph::of(body);
     let dominators = graph.dominators();
-    let mut in_loop = EntitySet::new();
-    for (position, &header) in graph.order.iter().enumerate() {
-        for &from in graph.predecessors[header].iter().filter(|&&from| graph.goes_back(from, header)) {
-            in_loop.extend(
-                graph.order[position..].iter().copied().take_while(|&block| graph.goes_back(from, block)),
-            );
-        }
-    }
+    let in_loop = graph.blocks_in_loops();
     let mut needed_by = SecondaryMap::<Var, Option<Block>>::new();
     let note = |needed_by: &mut SecondaryMap<Var, Option<Block>>, var: Var, block| {
         needed_by[var] = Some(needed_by[var].map_or(block, |other| dominators.common(block, other)));
