@@ -2,6 +2,7 @@
 
 mod settings;
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -38,7 +39,7 @@ pub(crate) struct Args {
     /// Also make the changes that user space can notice, and print each
     #[arg(long)]
     port: bool,
-    /// Give a `const volatile` variable this value before it is frozen: a number, true, false, or hex:BYTES
+    /// Give a `const volatile` variable, or a `variable.member`, this value before it is frozen: a number, true, false, or hex:BYTES
     #[arg(long, value_name = "NAME=VALUE", requires = "port")]
     set: Vec<Setting>,
     #[command(flatten)]
@@ -90,6 +91,12 @@ pub(crate) fn main(args: Args) -> Result<Status> {
             }
         }
         Format::Text => {}
+    }
+    for map in job.maps_held_by_others(&optimized) {
+        terminal::note(format_args!(
+            "`{}` stays as it is, since code that is not being rewritten uses it",
+            safe(&map)
+        ));
     }
     ensure!(
         output.is_some(),
@@ -171,15 +178,31 @@ impl<'a> Job<'a> {
     }
 
     fn rows(&self, optimized: &Optimized, profile: &Profile) -> Vec<Row<'a>> {
-        let mut problems = Vec::new();
-        if !optimized.programs.iter().all(|result| result.after.works()) {
-            let before = Vec::from_iter(optimized.programs.iter().map(|result| result.before.clone()));
-            problems = Problem::of_each(&self.input, profile, &before);
-        }
-        let mut problems = problems.into_iter();
-        let row =
-            |(input, result)| Row::new(self.input.file, input, result, problems.next().unwrap_or_default());
-        self.input.programs.iter().zip(&optimized.programs).map(row).collect()
+        let before = Vec::from_iter(optimized.programs.iter().map(|result| result.before.clone()));
+        let Input { file, programs, .. } = self.input;
+        // The only remedy that is left to recommend is `--port`.
+        let problems = if self.port || optimized.programs.iter().all(|result| result.after.works()) {
+            let plain = |(program, before)| Problem::with_remedies(file, program, before, &[]);
+            programs.iter().zip(&before).map(plain).collect()
+        } else {
+            Problem::of_each(&self.input, profile, &before)
+        };
+        let row = |((input, result), problems)| Row::new(file, input, result, problems);
+        programs.iter().zip(&optimized.programs).zip(problems).map(row).collect()
+    }
+
+    /// The maps that are still at fault, and that porting had to leave to the object's other code.
+    fn maps_held_by_others(&self, optimized: &Optimized) -> BTreeSet<String> {
+        let foreign = self.input.foreign_maps().unwrap_or_default();
+        let held = Vec::from_iter(foreign.iter().map(|map| &self.input.programs[0].maps[map.index()].name));
+        let at_fault = optimized.programs.iter().flat_map(|result| {
+            result
+                .after
+                .findings
+                .iter()
+                .filter_map(|finding| Some(&result.program.maps[finding.map?.index()].name))
+        });
+        at_fault.filter(|name| self.port && held.contains(name)).cloned().collect()
     }
 
     fn try_run(&self, profile: &Profile) -> Result<(Optimized, Option<Vec<u8>>)> {

@@ -92,13 +92,20 @@ fn find<'a>(name: &str, constants: &[&'a Variable], variables: &[Variable]) -> R
         variables.iter().all(|variable| variable.name != name),
         "it is writable; declare it `const volatile`"
     );
-    // The others are the compiler's own, such as the formats of bpf_printk.
+    // A name with a dot is a member, or is the compiler's own, such as a format of bpf_printk.
+    let whole = name.rsplit_once('.').map(|(whole, _)| whole);
+    let is_sibling = |variable: &Variable| variable.name.rsplit_once('.').map(|(whole, _)| whole) == whole;
     let names = Vec::from_iter(
         constants
             .iter()
-            .filter(|variable| !variable.name.contains('.'))
+            .filter(|variable| is_sibling(variable))
             .map(|variable| format!("`{}`", variable.name)),
     );
+    if let Some(whole) = whole {
+        find(whole, constants, variables)?;
+        ensure!(!names.is_empty(), "`{whole}` has no members that can be set");
+        bail!("the members that can be set are {}", names.join(", "));
+    }
     ensure!(!names.is_empty(), "there are no read-only variables");
     bail!("the read-only variables are {}", names.join(", "))
 }

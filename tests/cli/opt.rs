@@ -46,19 +46,23 @@ fn check_loads(path: &Path) {
     if skip::without_root() || skip::without_tool("bpftool") || skip::without_tool("ip") {
         return;
     }
-    let script = r#"mount -t bpf bpf /sys/fs/bpf
-        bpftool prog loadall "$0" /sys/fs/bpf/all
+    let script = r#"bpftool prog loadall "$0" /sys/fs/bpf/all
         bpftool prog dump xlated pinned "/sys/fs/bpf/all/$1" linum | grep -q line_num
-        ip link add one type veth peer name two
         ip link set dev one xdpgeneric obj "$0" program "$1"
         "$2" load "$0" --prog "$1" --iface two"#;
+    in_a_namespace(script, path);
+}
+
+/// Runs a script beside the devices `one` and `two`, given an object, its first program, and xdpfit.
+fn in_a_namespace(script: &str, path: &Path) -> Finished {
+    let script = format!("mount -t bpf bpf /sys/fs/bpf\nip link add one type veth peer name two\n{script}");
     let mut command = Command::new("unshare");
     command
-        .args(["--net", "--mount", "sh", "-ec", script])
+        .args(["--net", "--mount", "sh", "-ec", &script])
         .arg(path)
         .arg(&programs(path)[0].name)
         .arg(crate::support::BINARY);
-    Finished::of(&mut command).with_status(0);
+    Finished::of(&mut command).with_status(0)
 }
 
 #[test]
@@ -177,8 +181,8 @@ fn a_program_that_is_only_too_long_is_written_with_status_1() {
 fn porting_prints_each_change_and_honours_settings() {
     let scratch = Scratch::new();
     let output = scratch.path("out.o");
-    let settings = ["--set=longest=0x1e", "--set=verdicts=hex:03020201"];
-    let text = xdpfit!("opt", fixture("port"), "-o", output, "--port", settings[0], settings[1])
+    let settings = ["--set=longest=0x1e", "--set=verdicts=hex:03020201", "--set=overhead.bytes.extra=20"];
+    let text = xdpfit!("opt", fixture("port"), "-o", output, "--port", settings[0], settings[1], settings[2])
         .with_status(0)
         .stdout;
     for change in [
@@ -199,8 +203,43 @@ fn porting_prints_each_change_and_honours_settings() {
     let verdict = |code| Verdict::new(program.kind, code);
     assert!(short.packets.iter().zip([3, 2, 2, 1]).all(|(fate, code)| fate.verdict == verdict(code)));
     assert!(long.packets.iter().all(|fate| fate.verdict == verdict(1)));
-    assert_eq!(long.maps["totals"][0].value, [16u64, 16 * 31].map(u64::to_le_bytes).concat());
+    assert_eq!(long.maps["totals"][0].value, [16u64, 16 * (31 + 20)].map(u64::to_le_bytes).concat());
     check_loads(&output);
+}
+
+#[test]
+fn an_unused_map_leaves_no_gap_in_a_legacy_section_and_a_shared_one_stays() {
+    let scratch = Scratch::new();
+    let output = scratch.path("out.o");
+    xdpfit!("opt", fixture("legacy"), "-o", output, "--port", "--prog", "counts")
+        .fails(1, "`totals` stays as it is");
+    xdpfit!("opt", fixture("legacy"), "-o", output, "--port").with_status(0);
+    let program = programs(&output).remove(0);
+    let maps = Vec::from_iter(program.maps.iter().map(|map| (&*map.name, map.kind, map.max_entries)));
+    assert_eq!(maps, [("totals", MapKind::ARRAY, 2), ("blocked", MapKind::HASH, 4)]);
+    // libbpf no longer reads such maps, but aya writes and reads them.
+    if !skip::without_root() && !skip::without_tool("ip") {
+        in_a_namespace(r#""$2" load "$0" --prog "$1" --iface one"#, &output);
+    }
+}
+
+#[test]
+fn load_rewrites_on_the_way_in() {
+    if skip::without_root() || skip::without_tool("ip") {
+        return;
+    }
+    let script = r#""$2" load "$0" --opt --iface one; "$2" status"#;
+    let finished = in_a_namespace(script, &corpus::get("ecmp_modulo.v3").object_path());
+    assert!(finished.stderr.contains("ecmp_modulo: refused -> "), "{}", finished.stderr);
+    assert!(finished.stdout.contains("ecmp_modulo"), "{}", finished.stdout);
+}
+
+#[test]
+fn a_section_that_asks_for_a_huge_alignment_is_refused() {
+    let (scratch, mut bytes) = (Scratch::new(), read(&fixture("table")));
+    let alignment = Elf::parse(&bytes).unwrap().header.e_shoff as usize + 3 * 64 + 48;
+    bytes[alignment..][..8].copy_from_slice(&(1u64 << 50).to_le_bytes());
+    xdpfit!("opt", scratch.file("wide.o", bytes), "-o", scratch.path("out.o")).fails(2, "wide.o");
 }
 
 #[test]
@@ -212,6 +251,8 @@ fn bad_settings_are_explained() {
         ("longest=65536", "does not fit its 16 bits"),
         ("verdicts=hex:01", "it has 4 bytes, not 1"),
         ("shortest=1", "the read-only variables are `"),
+        ("overhead.flag=1", "the members that can be set are `overhead.bytes`"),
+        ("longest.low=1", "`longest` has no members"),
         ("unused_total=1", "it is writable"),
     ] {
         xdpfit!("opt", fixture("port"), "-o", scratch.path("out.o"), "--port", "--set", setting)

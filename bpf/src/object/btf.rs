@@ -68,7 +68,8 @@ impl<'a> Type<'a> {
 pub(super) struct Member<'a> {
     pub(super) name: Cow<'a, str>,
     pub(super) id: TypeId,
-    offset: u32,
+    pub(super) offset: u32,
+    pub(super) is_bit_field: bool,
 }
 
 pub(super) struct Btf<'a> {
@@ -133,7 +134,7 @@ impl<'a> Btf<'a> {
     }
 
     /// The size in bytes, unless the type has none or it exceeds 32 bits.
-    fn size_of(&self, mut id: TypeId) -> Result<Option<u32>> {
+    pub(super) fn size_of(&self, mut id: TypeId) -> Result<Option<u32>> {
         let mut elements = Some(1u32);
         for _ in 0..MAX_DEPTH {
             let found = self.resolve(id)?;
@@ -173,7 +174,8 @@ impl<'a> Btf<'a> {
         let found = Some(self.resolve(id)?).filter(|found| found.kind == STRUCT).unwrap_or_default();
         // The top byte of an offset may hold the width of a bit field.
         let member = |[name, id, bits]: [u32; 3]| {
-            Ok(Member { name: self.string(name)?, id: TypeId(id), offset: (bits & 0xff_ffff) / 8 })
+            let (offset, is_bit_field) = ((bits & 0xff_ffff) / 8, bits >> 24 != 0);
+            Ok(Member { name: self.string(name)?, id: TypeId(id), offset, is_bit_field })
         };
         Ok(found.records().map(member))
     }

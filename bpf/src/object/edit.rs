@@ -8,16 +8,18 @@
 mod functions;
 mod types;
 
-use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
 
 use object::build::Id;
-use object::build::elf::{Builder, Relocation, SectionData, SectionId, Symbol, SymbolId};
+use object::build::elf::{Builder, Relocation, Section, SectionData, SectionId, Symbol, SymbolId};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{LittleEndian as LE, elf};
 
 use self::functions::Functions;
 use self::types::Types;
-use super::btf::Btf;
+use super::btf::{Btf, Member, TypeId};
 use super::elf::Elf;
 use super::maps::MapTable;
 use super::{Object, ObjectError, Result, damaged};
@@ -26,17 +28,20 @@ use crate::{MapDef, MapId, Origin, Program};
 const SHT_LLVM_ADDRSIG: u32 = 0x6fff_4c03;
 /// Where the type and the flags are in a `struct bpf_map_def`.
 const LEGACY_FIELDS: [usize; 2] = [0, 16];
+/// Types that contain one another could describe any number of members.
+const MAX_MEMBERS: usize = 4096;
+const MAX_NESTING: u32 = 4;
 
-/// A variable in a section of global data.
+/// A variable in a section of global data, or a member of one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Variable {
-    /// Its symbol.
+    /// Its symbol, followed by `.member` for a member.
     pub name: String,
     /// Its section.
     pub map: MapId,
     /// Its bytes within the section.
-    pub bytes: std::ops::Range<usize>,
+    pub bytes: Range<usize>,
 }
 
 /// An object that is about to be written again.
@@ -63,14 +68,22 @@ impl<'a> ObjectEditor<'a> {
         Ok(Self { bytes, elf, btf, maps })
     }
 
-    /// The variables of global data.
+    /// The variables of global data, each followed by its members if it is a struct.
     pub fn variables(&self) -> Result<Vec<Variable>> {
-        let mut variables = Vec::new();
-        for (symbol, _) in self.elf.defined_symbols() {
+        let (mut variables, mut types) = (Vec::new(), HashMap::new());
+        for (symbol, home) in self.elf.defined_symbols() {
             let Origin { section, offset } = symbol.place();
-            if let Some(&map) = self.maps.data_in_section.get(&section) {
-                let bytes = offset as usize..offset.saturating_add(symbol.size()) as usize;
-                variables.push(Variable { name: self.elf.symbol_name(symbol)?.into_owned(), map, bytes });
+            let Some(&map) = self.maps.data_in_section.get(&section) else { continue };
+            let bytes = offset as usize..offset.saturating_add(symbol.size()) as usize;
+            let variable = Variable { name: self.elf.symbol_name(symbol)?.into_owned(), map, bytes };
+            variables.push(variable.clone());
+            let Some(btf) = &self.btf else { continue };
+            let in_section = match types.entry(section) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(unknown) => unknown.insert(btf.variables_in(&home.name)?),
+            };
+            if let Some(&id) = in_section.get(&*variable.name) {
+                add_members(btf, &variable, id, MAX_NESTING, &mut variables)?;
             }
         }
         Ok(variables)
@@ -128,11 +141,43 @@ impl<'a> ObjectEditor<'a> {
     }
 }
 
+fn add_members(
+    btf: &Btf<'_>,
+    whole: &Variable,
+    id: TypeId,
+    depth: u32,
+    found: &mut Vec<Variable>,
+) -> Result<()> {
+    for member in btf.members(id)? {
+        let Member { name, id, offset, is_bit_field } = member?;
+        if depth == 0 || found.len() >= MAX_MEMBERS {
+            break;
+        }
+        let Some(size) = btf.size_of(id)?.filter(|_| !is_bit_field && !name.is_empty()) else { continue };
+        let start = whole.bytes.start.saturating_add(offset as usize);
+        let bytes = start..start.saturating_add(size as usize);
+        let part = Variable { name: format!("{}.{name}", whole.name), map: whole.map, bytes };
+        found.push(part.clone());
+        add_members(btf, &part, id, depth - 1, found)?;
+    }
+    Ok(())
+}
+
 /// The object with the one type of section that `object` cannot read turned into debugging data.
 fn readable_copy(bytes: &[u8]) -> Result<Vec<u8>> {
     let header = elf::FileHeader64::<LE>::parse(bytes)?;
-    let mut copy = bytes.to_vec();
+    if header.e_phnum(LE) != 0 {
+        return Err(ObjectError::Unwritable("it has segments, as only an executable should".to_owned()));
+    }
+    let (mut copy, mut length) = (bytes.to_vec(), 0usize);
     for (index, section) in header.section_headers(LE, bytes)?.iter().enumerate() {
+        let alignment = section.sh_addralign(LE);
+        if alignment != 0 && !alignment.is_power_of_two() {
+            return Err(damaged(format!("section {index} has an alignment of {alignment}")));
+        }
+        // Sections may overlap in the input, but each gets its own bytes and padding in the output.
+        length = length.saturating_add(section.data(LE, bytes)?.len()).saturating_add(alignment as usize);
+        super::check_limit(length, Object::MAX_BYTES, "bytes")?;
         if section.sh_type(LE) == SHT_LLVM_ADDRSIG {
             let at = header.e_shoff(LE) as usize + index * size_of_val(section) + 4;
             copy[at..at + 4].copy_from_slice(&elf::SHT_PROGBITS.to_le_bytes());
@@ -150,13 +195,15 @@ struct File<'a> {
     builder: Builder<'a>,
     /// From index 1.
     sections: Vec<SectionId>,
+    /// Where maps were removed from a legacy section, in ascending order.
+    gaps: Vec<(SectionId, Range<u64>)>,
 }
 
 impl<'a> File<'a> {
     fn read(bytes: &'a [u8]) -> Result<Self> {
         let builder = Builder::read64(bytes)?;
         let sections = Vec::from_iter(builder.sections.iter().map(|section| section.id()));
-        Ok(Self { builder, sections })
+        Ok(Self { builder, sections, gaps: Vec::new() })
     }
 
     fn section(&self, index: usize) -> Result<SectionId> {
@@ -178,8 +225,10 @@ impl<'a> File<'a> {
     }
 
     fn relocations(&self, target: SectionId) -> impl Iterator<Item = &Relocation> {
-        let tables =
-            self.builder.sections.iter().filter(move |section| section.sh_info as usize == old_index(target));
+        let applies = move |table: &&Section<'_>| {
+            table.sh_info_section == Some(target) || table.sh_info as usize == old_index(target)
+        };
+        let tables = self.builder.sections.iter().filter(applies);
         tables.flat_map(
             |table| if let SectionData::Relocation(entries) = &table.data { &entries[..] } else { &[] },
         )
@@ -248,19 +297,14 @@ impl<'a> File<'a> {
             (symbol.delete, size) = (true, symbol.st_size);
         }
         let is_empty = def.is_global_data() || !self.builder.symbols.iter().any(is_member);
-        if !is_empty && name != ".maps" {
-            // Older loaders find such maps by dividing the section's size by their number.
-            return Err(ObjectError::Unwritable(format!(
-                "the unused map `{}` shares the legacy section `{name}`; delete it from the source",
-                def.name
-            )));
-        }
         if let Some(types) = types {
             types.remove_variables(&name, (!is_empty).then_some(&def.name));
         }
         if is_empty {
             self.fill(id, Vec::new(), Vec::new());
             self.builder.sections.get_mut(id).delete = true;
+        } else if name != ".maps" {
+            self.gaps.push((id, place.offset..place.offset.saturating_add(size)));
         } else {
             // Its initial programs or maps go with it.
             let (bytes, section) = (place.offset..place.offset.saturating_add(size), place.section);
@@ -273,7 +317,48 @@ impl<'a> File<'a> {
         Ok(())
     }
 
+    /// Loaders find the maps of a legacy section by dividing its size by their number, so it can have no gap.
+    fn close_gap(&mut self, id: SectionId, gap: Range<u64>) -> Result<()> {
+        let is_section = |symbol: SymbolId| {
+            let symbol = self.builder.symbols.get(symbol);
+            symbol.section == Some(id) && symbol.st_type() == elf::STT_SECTION
+        };
+        let code = self
+            .builder
+            .sections
+            .iter()
+            .filter(|section| section.sh_flags & u64::from(elf::SHF_EXECINSTR) != 0);
+        let has_fixed_offsets = code
+            .flat_map(|section| self.relocations(section.id()))
+            .any(|entry| entry.symbol.is_some_and(is_section));
+        let section = self.builder.sections.get_mut(id);
+        match &mut section.data {
+            _ if section.delete => return Ok(()),
+            SectionData::Data(bytes)
+                if !has_fixed_offsets && !gap.is_empty() && gap.end <= bytes.len() as u64 =>
+            {
+                bytes.to_mut().drain(gap.start as usize..gap.end as usize);
+            }
+            _ => {
+                let name = String::from_utf8_lossy(&section.name);
+                let message =
+                    format!("an unused map cannot be taken out of `{name}`; delete it from the source");
+                return Err(ObjectError::Unwritable(message));
+            }
+        }
+        let later = |symbol: &&mut Symbol<'_>| symbol.section == Some(id) && symbol.st_value >= gap.end;
+        self.builder
+            .symbols
+            .iter_mut()
+            .filter(later)
+            .for_each(|symbol| symbol.st_value -= gap.end - gap.start);
+        Ok(())
+    }
+
     fn finish(mut self) -> Result<Vec<u8>> {
+        while let Some((section, gap)) = self.gaps.pop() {
+            self.close_gap(section, gap)?;
+        }
         let sections = &mut self.builder.sections;
         for section in sections.iter_mut() {
             let stale = [&b".debug_"[..], b".rel.debug_", b".eh_frame", b".rel.eh_frame", b".llvm_addrsig"];

@@ -24,6 +24,13 @@ struct {
 } spare SEC(".maps"), blocked SEC(".maps");
 
 const volatile __u16 longest = 100;
+const volatile struct {
+	__u8 flag : 1;
+	struct {
+		__u8 unit;
+		__u32 extra;
+	} bytes;
+} overhead;
 const volatile __u8 verdicts[4] = { XDP_PASS, XDP_PASS, XDP_TX, XDP_DROP };
 int unused_total;
 
@@ -49,7 +56,7 @@ int for_the_host(struct xdp_md *ctx)
 		return XDP_DROP;
 	key = data[1];
 	verdict = end - data > longest || bpf_map_lookup_elem(&blocked, &key) ? XDP_DROP : verdicts[data[0] & 3];
-	return count(verdict, end - data);
+	return count(verdict, end - data + overhead.bytes.extra);
 }
 
 char LICENSE[] SEC("license") = "Dual MIT/GPL";
