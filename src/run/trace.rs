@@ -87,6 +87,7 @@ impl<'a> Tracer<'a> {
             self.trace.omitted += 1;
             return;
         }
+        self.before = self.before.take().or_else(|| step.on_entry.cloned());
         let origin = self.origins.get(step.word);
         let slot = origin.and_then(|origin| origin.slot);
         // A helper is reported at its branch, whose locations held before the branch and no longer do.

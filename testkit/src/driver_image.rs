@@ -24,11 +24,9 @@ impl Offload {
     /// Describes the first way in which the image, on the simulator, differs from the interpreter.
     pub fn check_image(&self, case: &Case) -> Result<(), String> {
         let mut profile = Profile::default();
-        // The simulator makes a program wait three cycles for its stack, as the open firmware may. The driver
-        // was written for another firmware and waits two, so its image gets a `nop` before its first address.
-        let image = Image::from_words([&Image::new([]).words()[..1], &self.image].concat());
-        (profile.start.0, profile.code_store) = (profile.start.0 - 1, image.words().len());
+        profile.code_store = self.image.len();
         let expected = case.interpret(profile.room()).expect("the program runs").on_card();
+        let image = Image::from_words(self.image.clone());
         let mut simulator = Simulator::new(&image, &profile, case.program.kind, Trust::Inferred)
             .map_err(|error| error.to_string())?;
         case.replay(profile.room(), |world| simulator.run(world).map(|outcome| outcome.verdict))?

@@ -4,6 +4,8 @@ use super::Outcome;
 use super::diagnostic::{Message, Place};
 use super::lexer::{Token, bracketed, expect_end, glued, place_of, split_commas};
 
+type Argument<'a> = &'a [Token];
+
 /// A name and the arguments in its square brackets: an instruction, or one of its options.
 #[derive(Clone, Debug)]
 pub(super) struct Clause {
@@ -54,7 +56,7 @@ impl Clause {
         &self,
         shape: [&str; N],
         last: &str,
-    ) -> Outcome<([&[Token]; N], Option<&[Token]>)> {
+    ) -> Outcome<([Argument<'_>; N], Option<Argument<'_>>)> {
         let mut arguments: Vec<&[Token]> = self.arguments.iter().map(Vec::as_slice).collect();
         let optional = arguments.pop_if(|_| self.arguments.len() > N);
         let required = arguments

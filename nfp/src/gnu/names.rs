@@ -43,8 +43,11 @@ impl Unit {
     }
 }
 
-/// Each operation that has a name, with its name for each value of the length field.
-static COMMANDS: LazyLock<Vec<(Operation, [Option<&str>; 8])>> = LazyLock::new(|| {
+/// An operation's name for each value of the length field.
+type Names = [Option<&'static str>; 8];
+
+/// Each operation that has a name.
+static COMMANDS: LazyLock<Vec<(Operation, Names)>> = LazyLock::new(|| {
     let row = |line: &'static str| {
         let mut columns = line.split(' ');
         let action = u8::from_str_radix(columns.next()?, 16).ok()?;

@@ -7,7 +7,7 @@ use super::rules::unsettled_after_write;
 use super::{Hazard, Latch, Word};
 use crate::insn::Request;
 use crate::profile::Helper;
-use crate::{Command, Completion, Operation, Reg, abi};
+use crate::{Command, Completion, Operation, Reg, Trust, abi};
 
 /// Sets of read and write transfer registers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,8 +45,11 @@ pub(crate) struct Pipeline {
 }
 
 impl Pipeline {
-    pub(crate) fn at_entry() -> Pipeline {
-        let unsettled = unsettled_after_write(Latch::LmIndex(abi::STACK_INDEX));
+    pub(crate) fn at_entry(trust: Trust) -> Pipeline {
+        // The open firmware sets the index in its last cycle. The driver may use it in its third word, so the
+        // firmware of a card seems to set it earlier.
+        let spare_cycles = u32::from(trust == Trust::Inferred);
+        let unsettled = unsettled_after_write(Latch::LmIndex(abi::STACK_INDEX)) >> (8 * spare_cycles);
         Pipeline { unsettled, unsettled_from_entry: unsettled, ..Pipeline::default() }
     }
 

@@ -24,7 +24,7 @@ pub fn check(image: &Image, profile: &Profile, trust: Trust) -> Vec<Violation> {
         issued: vec![false; code.words.len()],
         found: BTreeMap::new(),
     };
-    search.explore_from(0, Pipeline::at_entry());
+    search.explore_from(0, Pipeline::at_entry(trust));
     for (position, word) in code.words.iter().enumerate() {
         if !search.issued[position] && (word.insn != Insn::NOP || word.hazard_after_transfer.is_some()) {
             search.explore_from(position, Pipeline::default());

@@ -12,7 +12,7 @@ use super::memory::{BUFFER_ADDRESS, Memory, defined_bytes};
 use crate::abi::{self, ExitCode, Numbering, PointerKind};
 use crate::hazard::Pipeline;
 use crate::profile::Helper;
-use crate::{Address, Gpr, LmIndex, Profile};
+use crate::{Address, Gpr, LmIndex, Profile, Trust};
 
 /// Arbitrary contents for the firmware's bits of the packet vector, so that a change to them shows.
 const VECTOR_PATTERN: [u32; VECTOR_WORDS] = [
@@ -39,7 +39,7 @@ pub(super) struct Firmware<'a> {
 
 impl Firmware<'_> {
     /// Sets up the state in which a program starts.
-    pub(super) fn enter(&mut self) -> Result<(), Problem> {
+    pub(super) fn enter(&mut self, trust: Trust) -> Result<(), Problem> {
         let (start, length) = (self.arrival.start, self.arrival.len());
         if length > abi::PACKET_LENGTH_MASK as usize {
             return Err(Problem::PacketTooLong(length));
@@ -49,7 +49,7 @@ impl Firmware<'_> {
         machine.forget_gprs(abi::PROGRAM_GPRS);
         machine.stack.fill(Bits::JUNK);
         forget_transient_state(machine);
-        machine.pipeline = Pipeline::at_entry();
+        machine.pipeline = Pipeline::at_entry(trust);
         machine.lowest_start = start;
         *machine.gpr(abi::STACK_BASE) = Bits::known(STACK_ADDRESS);
         machine.lm_indexes[abi::STACK_INDEX.number()] = Bits::known(STACK_ADDRESS);

@@ -78,6 +78,8 @@ pub struct Step<'a> {
     pub cost: Cost,
     /// The state afterwards, which is also the state before the next step.
     pub machine: &'a Machine,
+    /// For the first step of a run, the state before it.
+    pub on_entry: Option<&'a Machine>,
 }
 
 /// A microengine with an image loaded.
@@ -118,7 +120,9 @@ impl Simulator {
         world: &mut World,
         observer: &mut dyn FnMut(&Step),
     ) -> Result<Outcome, Fault> {
-        self.run_with(world, observer)
+        let trust = self.trust;
+        let mut on_entry = self.parts(world).1.enter(trust).ok().map(|()| self.machine.clone());
+        self.run_with(world, |step| observer(&Step { on_entry: on_entry.take().as_ref(), ..*step }))
     }
 
     fn run_with(&mut self, world: &mut World, mut observer: impl FnMut(&Step)) -> Result<Outcome, Fault> {
@@ -144,9 +148,14 @@ impl Simulator {
     }
 
     fn attempt(&mut self, world: &mut World, observer: impl FnMut(&Step)) -> Result<Outcome, Stop> {
-        let Simulator { code, kind, trust, machine, memory, .. } = self;
+        let trust = self.trust;
+        let (code, firmware) = self.parts(world);
+        Run::new(code, trust, firmware, observer).complete()
+    }
+
+    fn parts<'a>(&'a mut self, world: &'a mut World) -> (&'a Code, Firmware<'a>) {
+        let Simulator { code, kind, machine, memory, .. } = self;
         let (profile, arrival) = (&code.profile, world.packet.bounds());
-        let firmware = Firmware { profile, kind: *kind, machine, memory, arrival, world };
-        Run::new(code, *trust, firmware, observer).complete()
+        (code, Firmware { profile, kind: *kind, machine, memory, arrival, world })
     }
 }

@@ -60,7 +60,7 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     }
 
     pub(super) fn complete(mut self) -> Result<Outcome, Stop> {
-        match self.firmware.enter().and_then(|()| self.until_exit()) {
+        match self.firmware.enter(self.trust).and_then(|()| self.until_exit()) {
             Ok(verdict) => Ok(Outcome { verdict, cost: self.cost }),
             Err(problem) => Err(Stop { word: self.blamed, problem, cost: self.cost }),
         }
@@ -85,7 +85,14 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     fn account(&mut self, position: usize, helper: Option<Helper>, cost: Cost) {
         self.cost += cost;
         let insn = self.code.words[position].insn;
-        (self.observer)(&Step { word: position, insn, helper, cost, machine: self.firmware.machine });
+        (self.observer)(&Step {
+            word: position,
+            insn,
+            helper,
+            cost,
+            machine: self.firmware.machine,
+            on_entry: None,
+        });
     }
 
     #[inline]

@@ -100,9 +100,13 @@ br_bset[gprA_22, 0, firmware_done#]
 .word 0xa100300801
 === a loop that never ends
 again#: br[again#]
+=== the stack in the second instruction
+nop
+immed[*l$index0, 1]
 ---
 the stack in the third instruction
     word 2: local-memory index 0 is not ready until the fourth instruction of a program
+    with inferences: XDP_PASS
     static: the same
 an index two cycles after its write
     word 3: local-memory index 3 is used too soon after it is written: 3 cycle(s) must lie between, so 1 more
@@ -185,3 +189,6 @@ a word with no meaning
     static: the same
 a loop that never ends
     word 0: the program has not finished after 20000000 instructions
+the stack in the second instruction
+    word 1: local-memory index 0 is not ready until the fourth instruction of a program
+    static: the same
