@@ -67,7 +67,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     if args.watch {
         match watch::run(&args.rules, &args.iface, args.mode)? {}
     }
-    let wanted = rules_file::read(&args.rules, &mut |_| {})?;
+    let wanted = rules_file::read(&args.rules, &mut |_| Ok(()))?;
     let interface = Interface::find(&args.iface)?;
     let filter = Filter::open(&interface)?;
     if wanted.has_signature() && interface.mtu() as usize > Filter::SCAN_DEPTH {

@@ -5,13 +5,13 @@ use std::iter;
 use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Group, Level, Snippet};
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use serde_json::json;
 use xdpfit_nfp::asm::{self, Diagnostic, Severity, Source};
 
 use crate::common::input::read_text;
 use crate::common::options::{Format, Target};
-use crate::common::output::{print_json, stdout, write_file};
+use crate::common::output::{print_json, spare_inputs, stdout, write_file};
 use crate::common::status::Status;
 use crate::common::terminal::{self, safe};
 use crate::diagnostic::renderer;
@@ -42,16 +42,7 @@ pub(crate) struct Args {
 pub(crate) fn main(args: Args) -> Result<Status> {
     let profile = args.target.profile()?;
     let source = read_source(&args.source)?;
-    let is_source = |output: &PathBuf| {
-        output
-            .canonicalize()
-            .is_ok_and(|output| args.source.canonicalize().is_ok_and(|source| source == output))
-    };
-    ensure!(
-        !args.output.as_ref().is_some_and(is_source),
-        "the image would overwrite its source, {}",
-        source.name
-    );
+    spare_inputs(args.output.as_deref(), [&args.source])?;
 
     let mut failure = Status::Failed;
     let mut include = |name: &str, from: &str| {

@@ -87,7 +87,7 @@ fn next_step(error: &Error) -> Option<String> {
         Error::Raced { .. } => "look at `xdpfit status`, and try again".to_owned(),
         Error::NoFilter { interface, other: None } => format!("load it with `xdpfit load --iface {interface}`"),
         Error::NoFilter { interface, other: Some(other) } => {
-            format!("`{other}` runs there; replace it with `xdpfit load --iface {interface}`")
+            format!("`{other}` runs there; replace it with `xdpfit load --iface {interface}`, and --force if xdpfit did not load it")
         }
         _ => return None,
     })

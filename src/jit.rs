@@ -165,6 +165,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let profile = args.target.profile()?;
     let is_single = args.output.is_some() || args.validate;
     ensure!(!is_single || args.files.len() == 1, "--output and --validate take one FILE");
+    output::spare_inputs(args.output.as_deref(), args.files.iter().chain(&args.pcap).chain(&args.maps))?;
     let mut status = Status::Success;
     let mut entries = Vec::new();
     for file in &args.files {

@@ -14,7 +14,7 @@ use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Loaded, Messa
 use crate::common::input;
 use crate::common::options::{Format, Selection, Target};
 use crate::common::output::{print_json, stdout};
-use crate::common::status::Status;
+use crate::common::status::{Failure, Status};
 use crate::common::terminal::{note, safe, warning};
 use crate::device;
 use crate::status::Row;
@@ -59,6 +59,17 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
+    let format = args.format;
+    let result = load(args).map_err(device::advise);
+    if let (Err(error), Format::Json) = (&result, format)
+        && error.is::<Failure>()
+    {
+        print_json(&serde_json::json!({ "programs": [], "error": format!("{error:#}") }))?;
+    }
+    result
+}
+
+fn load(args: Args) -> Result<Status> {
     let Source { path, name: source, mut object } = Source::read(args.file, args.log)?;
     let mut program = xdp_program(&args.selection, &path, &object)?;
     let profile = args.target.profile()?;

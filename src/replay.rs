@@ -4,10 +4,10 @@ pub(crate) mod capture;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use xdpfit_bpf::{Program, interpret};
 use xdpfit_loader::TestRun;
-use xdpfit_nfp::sim::{Cost, Step};
+use xdpfit_nfp::sim::{Cost, Problem, Step};
 use xdpfit_nfp::{Image, Profile, Simulator, Trust};
 use xdpfit_world::{Contents, Maps, Room, Verdict, World};
 
@@ -93,7 +93,12 @@ impl<'a> Engine<'a> {
                     Some(observer) => simulator.run_observed(world, observer),
                     None => simulator.run(world),
                 };
-                let outcome = outcome.map_err(|fault| Failure(fault.to_string()))?;
+                let outcome = outcome.map_err(|fault| match fault.problem {
+                    Problem::PacketTooLong(_) => {
+                        anyhow!("{}; capture with GRO and TSO off, or use `--engine bpf`", fault.problem)
+                    }
+                    _ => Failure(fault.to_string()).into(),
+                })?;
                 (outcome.verdict, Some(outcome.cost))
             }
             Backend::Interpreter(program) => match interpret(program, world) {

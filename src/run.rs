@@ -20,6 +20,7 @@ use self::profile::{Hotspot, Profiler};
 use self::text::TextReport;
 use self::trace::{Trace, Tracer};
 use crate::common::options::{Format, Selection, Target};
+use crate::common::output::spare_inputs;
 use crate::common::status::Status;
 use crate::common::{input, terminal};
 use crate::jit::CodegenOptions;
@@ -172,6 +173,8 @@ fn replay(
 ) -> Result<Summary> {
     let maps = initial_maps(program, args.maps.as_deref())?;
     let mut capture = Capture::open(&args.pcap)?;
+    let inputs = [&args.file, &args.pcap].into_iter().chain(&args.maps).chain(&args.image);
+    spare_inputs(args.output.as_deref(), inputs)?;
     let mut output = args.output.as_deref().map(CaptureWriter::create).transpose()?;
     let (mut engine, origins) = load(args, program, &args.target.profile()?, maps)?;
     let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };

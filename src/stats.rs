@@ -15,7 +15,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use self::snapshot::{Interval, Snapshot};
-use crate::common::output::{print_json, stdout, write_file};
+use crate::common::output::{print_json, spare_inputs, stdout, write_file};
 use crate::common::status::Status;
 use crate::common::terminal::warning;
 use crate::device;
@@ -64,7 +64,7 @@ enum Format {
 
 fn parse_interval(text: &str) -> Result<Duration> {
     let interval = match text.parse() {
-        Ok(seconds) => Duration::try_from_secs_f64(seconds)?,
+        Ok(seconds) => Duration::try_from_secs_f64(f64::max(seconds, 0.0))?,
         Err(_) => humantime::parse_duration(text)?,
     };
     ensure!(interval >= Duration::from_millis(1), "it must be at least a millisecond");
@@ -143,6 +143,7 @@ fn report(path: &Path, args: &Args) -> Result<()> {
         args.format != Format::Prometheus,
         "--report prints text or JSON; Prometheus keeps its own history"
     );
+    spare_inputs(args.plot.as_deref(), [path])?;
     let rows = history::read(path, args.iface.as_deref())?;
     if let Some(image) = &args.plot {
         write_file(image, plot::svg(&rows)?.as_bytes())?;

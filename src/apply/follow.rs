@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use xdpfit_loader::filter::Rules;
 
@@ -95,6 +95,13 @@ impl Follower {
         rules_file::read(&self.path, &mut |path| {
             self.writers.extend(watch_folder(&self.inotify, path).map(|entry| (entry, None)));
             self.stamps.push((path.to_owned(), stamp(path)));
+            // Opening a pipe would wait for ever.
+            ensure!(
+                path.is_file() || !path.exists(),
+                "{}: only a regular file can be watched",
+                path.display()
+            );
+            Ok(())
         })
     }
 

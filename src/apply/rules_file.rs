@@ -33,9 +33,9 @@ struct Block {
     signature_hex: Option<Spanned<String>>,
 }
 
-/// Reads the rules at `path`. `before_reading` is told each file's path, also when the result is an error.
-pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path)) -> Result<Rules> {
-    before_reading(path);
+/// Reads the rules at `path`. `before_reading` is told each file's path, and may refuse it.
+pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<()>) -> Result<Rules> {
+    before_reading(path)?;
     let text = read_text(path)?;
     let at = |span: Range<usize>, problem: &dyn Display| {
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
@@ -67,7 +67,7 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path)) -> Result
 
     for entry in &block.address_files {
         let list = path.parent().unwrap_or(path).join(entry.get_ref());
-        before_reading(&list);
+        before_reading(&list)?;
         let addresses = read_text(&list).map_err(|error| at(entry.span(), &format_args!("{error:#}")))?;
         add_list(&mut rules, &addresses)
             .map_err(|(line, error)| anyhow!("{}:{line}: {error}", list.display()))?;

@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use tempfile::TempPath;
@@ -48,6 +48,19 @@ pub(crate) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
     let mut file = OutputFile::create(path)?;
     file.write_all(bytes).with_context(|| cannot_write(path))?;
     file.commit()
+}
+
+/// Refuses an `output` that would take the place of one of the command's `inputs`.
+pub(crate) fn spare_inputs(
+    output: Option<&Path>,
+    inputs: impl IntoIterator<Item = impl AsRef<Path>>,
+) -> Result<()> {
+    let Some(output) = output.filter(|output| output.is_file()) else { return Ok(()) };
+    let real = output.canonicalize()?;
+    let is_input =
+        inputs.into_iter().any(|input| input.as_ref().canonicalize().is_ok_and(|input| input == real));
+    ensure!(!is_input, "the output would overwrite its source, {}", output.display());
+    Ok(())
 }
 
 pub(crate) fn cannot_write(path: &Path) -> String {

@@ -20,6 +20,8 @@ use crate::common::{input, terminal};
 const PCAPNG_MAGIC: &[u8] = b"\n\r\r\n";
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
+const HAS_CHECK_SEQUENCE: u32 = 1 << 26;
+
 /// The snapshot length that tcpdump writes.
 const SNAPSHOT_LENGTH: u32 = 1 << 18;
 
@@ -93,7 +95,7 @@ impl Reader {
             return Ok(Self::PcapNg(PcapNgReader::new(stream).map_err(explain)?));
         }
         let reader = PcapReader::new(stream).map_err(|_| anyhow!("not a pcap or pcapng capture"))?;
-        check_link(reader.header().datalink)?;
+        check_link((u32::from(reader.header().datalink) & 0xffff).into())?;
         Ok(Self::Pcap(reader))
     }
 
@@ -109,43 +111,62 @@ impl Reader {
 
 fn next_of_pcap(reader: &mut PcapReader<impl Read>, data: &mut Vec<u8>) -> Result<Option<Record>> {
     let tick = if reader.header().ts_resolution == TsResolution::MicroSecond { 1000 } else { 1 };
+    // The top of the link type's field may give the length of a check sequence, in pairs of bytes.
+    let link = u32::from(reader.header().datalink);
+    let check_bytes = if link & HAS_CHECK_SEQUENCE == 0 { 0 } else { 2 * (link >> 28) };
     // The library's own checks would refuse every packet that the snapshot length has cut.
     let Some(packet) = reader.next_raw_packet().transpose().map_err(explain)? else { return Ok(None) };
+    let wire_length = packet.orig_len.saturating_sub(check_bytes);
     data.extend_from_slice(&packet.data);
+    data.truncate(if check_bytes == 0 { usize::MAX } else { wire_length as usize });
     let time =
         Duration::from_secs(packet.ts_sec.into()) + Duration::from_nanos(u64::from(packet.ts_frac) * tick);
-    Ok(Some(Record { time, wire_length: packet.orig_len }))
+    Ok(Some(Record { time, wire_length }))
 }
 
 fn next_of_pcapng(reader: &mut PcapNgReader<impl Read>, data: &mut Vec<u8>) -> Result<Option<Record>> {
-    while let Some(block) = reader.next_block() {
-        let (interface, ticks, wire_length, bytes) = match block.map_err(explain)? {
+    loop {
+        // The library reads the two words of an old block's time as one number.
+        let swap = if reader.section().endianness == Endianness::Little { 32 } else { 0 };
+        let Some(block) = reader.next_block() else { return Ok(None) };
+        let block = block.map_err(explain)?;
+        let is_padded = matches!(block, Block::SimplePacket(_));
+        let (interface, ticks, wire_length, bytes) = match block {
             // The library takes the ticks for nanoseconds, whatever the interface says.
             Block::EnhancedPacket(it) => (it.interface_id, it.timestamp.as_nanos(), it.original_len, it.data),
-            Block::Packet(it) => (it.interface_id.into(), it.timestamp.into(), it.original_len, it.data),
+            Block::Packet(it) => {
+                (it.interface_id.into(), it.timestamp.rotate_left(swap).into(), it.original_len, it.data)
+            }
             Block::SimplePacket(it) => (0, 0, it.original_len, it.data),
             _ => continue,
         };
-        // A simple packet's bytes include the block's padding.
         data.extend_from_slice(bytes.get(..wire_length as usize).unwrap_or(&bytes));
         let interface =
             reader.interfaces().get(interface as usize).context("its interface is not described")?;
         check_link(interface.linktype)?;
-        let nanoseconds = ticks * 1_000_000_000 / ticks_per_second(interface);
-        return Ok(Some(Record { time: Duration::from_nanos(nanoseconds as u64), wire_length }));
+        if is_padded && interface.snaplen != 0 {
+            data.truncate(interface.snaplen as usize);
+        }
+        return Ok(Some(Record { time: time_of(ticks, interface), wire_length }));
     }
-    Ok(None)
 }
 
-fn ticks_per_second(interface: &InterfaceDescriptionBlock<'_>) -> u128 {
-    let resolution = interface.options.iter().find_map(|option| match option {
-        InterfaceDescriptionOption::IfTsResol(resolution) => Some(u32::from(*resolution)),
-        _ => None,
-    });
-    match resolution.unwrap_or(6) {
+fn time_of(ticks: u128, interface: &InterfaceDescriptionBlock<'_>) -> Duration {
+    let (mut resolution, mut offset) = (6, 0);
+    for option in &interface.options {
+        match *option {
+            InterfaceDescriptionOption::IfTsResol(given) => resolution = u32::from(given),
+            InterfaceDescriptionOption::IfTsOffset(seconds) => offset = seconds,
+            _ => {}
+        }
+    }
+    let per_second = match resolution {
         digits @ ..0x80 => 10u128.saturating_pow(digits),
         bits => 1 << (bits - 0x80),
-    }
+    };
+    let time = Duration::from_nanos((ticks * 1_000_000_000 / per_second) as u64);
+    // The offset is signed.
+    Duration::new(time.as_secs().wrapping_add(offset), time.subsec_nanos())
 }
 
 fn check_link(link: DataLink) -> Result<()> {

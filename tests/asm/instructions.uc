@@ -70,6 +70,13 @@ br[firmware_done#], defer[1]
 br[firmware_done#]
 === a breach of the firmware's contract is a warning
 immed[gprA_23, 0]
+=== the vendor's names for CSRs
+#for CSR [TIMESTAMP_HIGH, MAILBOX_0, CSR_CTX_POINTER, INDIRECT_LM_ADDR_0, CMD_INDIRECT_REF_0, ACTIVE_CTX_STS, NN_GET,
+          BYTE_INDEX, CRC_REMAINDER, ACTIVE_LM_ADDR_2_BYTE_INDEX, T_INDEX]
+    local_csr_rd[CSR]
+    immed[gprA_0, 0]
+#endloop
+br[firmware_done#]
 ---
 === every form, as a fragment
 warning: the amount of this indirect shift is a swapped operand, and it is not settled that this works
@@ -245,3 +252,28 @@ warning: gprA_23 belongs to the firmware, and must not be written
   | ^^^^^^^^^^^^^^^^^
 
     immed[gprA_23, 0x0]
+
+=== the vendor's names for CSRs
+    local_csr_rd[TimestampHgh]
+    immed[gprA_0, 0x0]
+    local_csr_rd[Mailbox0]
+    immed[gprA_0, 0x0]
+    local_csr_rd[CSRCtxPtr]
+    immed[gprA_0, 0x0]
+    local_csr_rd[IndLMAddr0]
+    immed[gprA_0, 0x0]
+    local_csr_rd[CmdIndirectRef0]
+    immed[gprA_0, 0x0]
+    local_csr_rd[ActCtxStatus]
+    immed[gprA_0, 0x0]
+    local_csr_rd[NNGet]
+    immed[gprA_0, 0x0]
+    local_csr_rd[ByteIndex]
+    immed[gprA_0, 0x0]
+    local_csr_rd[CRCRemainder]
+    immed[gprA_0, 0x0]
+    local_csr_rd[ActLMAddr2BytIdx]
+    immed[gprA_0, 0x0]
+    local_csr_rd[XferIndex]
+    immed[gprA_0, 0x0]
+    br[firmware_done#]

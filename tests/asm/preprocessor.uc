@@ -93,6 +93,15 @@ nop /* and then
 === a message of the source's own
 #define SIZE 3
 #error SIZE is too small
+=== an argument that expands to several
+#pragma warning(disable: 4701)
+#define FIELD 1, 7, 0
+#define SECOND(a, b, c) b
+#define HIGH(field) SECOND(field)
+#if is_ct_const(HIGH(FIELD))
+    immed[gprA_0, HIGH(FIELD)]
+#endif
+br[firmware_done#]
 ---
 === definitions, conditions and loops
     immed[gprA_0, 0x20]
@@ -277,3 +286,7 @@ error: 3 is too small
   |
 2 | #error SIZE is too small
   | ^^^^^^^^^^^^^^^^^^^^^^^^
+
+=== an argument that expands to several
+    immed[gprA_0, 0x7]
+    br[firmware_done#]

@@ -97,6 +97,48 @@ immed[x, 0]
 .reg x
 alu[gprA_0, --, B, x]
 br[firmware_done#]
+=== a return to just past a label keeps what is needed there
+.reg link kept
+immed[kept, 5]
+immed[link, (back# + 1)]
+rtn[link]
+back#: immed[kept, 9]
+alu[$0, --, B, kept]
+br[firmware_done#]
+=== so does a return to a computed address
+.reg link kept
+immed[kept, 5]
+load_addr[link, back#]
+alu[link, link, +, 1]
+rtn[link]
+back#: immed[kept, 9]
+alu[$0, --, B, kept]
+br[firmware_done#]
+=== a volatile register is not shared
+.areg first second third
+.reg volatile fourth
+.use first
+#for R [first, second, third, fourth]
+    immed[R, 1]
+#endloop
+br[firmware_done#]
+=== two names for one register
+.areg a 5 b 5
+immed[a, 1]
+immed[b, 2]
+alu[$0, --, B, a]
+br[firmware_done#]
+=== transfer registers that do not hold what is expected
+.reg $written $early
+immed[$written, 3]
+alu[gprA_1, --, B, $written]
+mem[read32, $early, *l$index1[2], 0, 1], ctx_swap[sig1]
+br[firmware_lookup#], defer[1]
+    load_addr[gprB_0, back#]
+back#: alu[gprA_1, --, B, $early]
+br[firmware_done#]
+=== a neighbour's register has no name
+.reg n$x
 ---
 === scopes shadow, and registers are reused
     immed[gprA_0, 0x1]
@@ -264,3 +306,79 @@ warning: `x` is read before anything writes it
 
     alu[gprA_0, --, B, gprA_0]
     br[firmware_done#]
+
+=== a return to just past a label keeps what is needed there
+    immed[gprA_0, 0x5]
+    load_addr[gprB_0, L3076#]
+    rtn[gprB_0]
+    immed[gprA_0, 0x9]
+L3076#:
+    alu[$xfer_0, --, B, gprA_0]
+    br[firmware_done#]
+
+=== so does a return to a computed address
+    immed[gprA_0, 0x5]
+    load_addr[gprB_0, L3076#]
+    alu[gprB_0, gprB_0, +, 0x1]
+    rtn[gprB_0]
+L3076#:
+    immed[gprA_0, 0x9]
+    alu[$xfer_0, --, B, gprA_0]
+    br[firmware_done#]
+
+=== a volatile register is not shared
+    immed[gprA_0, 0x1]
+    immed[gprA_1, 0x1]
+    immed[gprA_1, 0x1]
+    immed[gprB_0, 0x1]
+    br[firmware_done#]
+
+=== two names for one register
+warning: `a` is overwritten through `b`, which is also gprA_5
+ --> test.uc:4:16
+  |
+4 | alu[$0, --, B, a]
+  |                ^
+  |
+ ::: test.uc:3:1
+  |
+3 | immed[b, 2]
+  | ----------- overwritten here
+
+    immed[gprA_5, 0x1]
+    immed[gprA_5, 0x2]
+    alu[$xfer_0, --, B, gprA_5]
+    br[firmware_done#]
+
+=== transfer registers that do not hold what is expected
+warning: `$written` is read before any command fills it
+ --> test.uc:3:20
+  |
+3 | alu[gprA_1, --, B, $written]
+  |                    ^^^^^^^^
+  |
+  = help: what a program writes to a transfer register cannot be read back
+
+warning: `$early` is needed after a helper call, which no transfer register survives
+ --> test.uc:7:27
+  |
+7 | back#: alu[gprA_1, --, B, $early]
+  |                           ^^^^^^
+  |
+  = help: copy it to a general-purpose register first
+
+    immed[$xfer_0, 0x3]
+    alu[gprA_1, --, B, $xfer_0]
+    mem[read32, $xfer_0, *l$index1[2], 0x0, 1], ctx_swap[sig1]
+    br[firmware_lookup#], defer[1]
+        load_addr[gprB_0, L3077#]
+L3077#:
+    alu[gprA_1, --, B, $xfer_0]
+    br[firmware_done#]
+
+=== a neighbour's register has no name
+error: `n$x` cannot be the name of a register
+ --> test.uc:1:6
+  |
+1 | .reg n$x
+  |      ^^^

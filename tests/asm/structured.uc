@@ -44,6 +44,23 @@ nop
 === an operator that the core lacks
 .if (gprA_1 * 3 == 6)
 .endif
+=== constants are 32-bit words: each of these holds
+#for TEST [(0xffffffff < 0), (~0 >> 16 == 0xffff), (0x7fffffff + 1 < 0), ((1 << 32) - 1 == -1), (-7 / 2 == -3)]
+    .if TEST
+        nop
+    .endif
+#endloop
+.if_unsigned (-1 > 1 && -1 * -1 == 1)
+    br[firmware_done#]
+.endif
+=== a constant that is no word
+.if (gprA_1 == 0x100000000 >> 4)
+.endif
+=== a test as a number, and a far word of local memory
+.if (!gprA_1 == bit(*l$index1[9], 1))
+    nop
+.endif
+br[firmware_done#]
 ---
 === a chain of tests
     alu[--, gprA_1, -, gprB_1]
@@ -125,3 +142,33 @@ error: `*` cannot be applied to a register here
   |
 1 | .if (gprA_1 * 3 == 6)
   |             ^
+
+=== constants are 32-bit words: each of these holds
+    nop
+    nop
+    nop
+    nop
+    nop
+    br[firmware_done#]
+
+=== a constant that is no word
+error: 4294967296 does not fit 32 bits
+ --> test.uc:1:1
+  |
+1 | .if (gprA_1 == 0x100000000 >> 4)
+  | ^^^
+
+=== a test as a number, and a far word of local memory
+    immed[gprA_0, 0x0]
+    alu[--, --, B, gprA_1]
+    bne[L3076#]
+    immed[gprA_0, 0x1]
+L3076#:
+    alu[gprA_0, --, B, gprA_0]
+    alu[gprB_0, --, B, *l$index1[9]]
+    alu_shf[gprB_0, 0x1, AND, gprB_0, >>1]
+    alu[--, gprA_0, -, gprB_0]
+    bne[L3082#]
+    nop
+L3082#:
+    br[firmware_done#]

@@ -81,4 +81,6 @@ fn one_image_takes_one_program() {
     xdpfit!("jit", "filter", "checksum_loop", "-o", image).fails(2, "take one FILE");
     xdpfit!("jit", root().join("bpf/tests/fixtures/linking.o"), "-o", image).fails(2, "with --prog");
     assert!(!image.exists());
+    let source = scratch.file("pass.bpf", "r0 = 2\nexit");
+    xdpfit!("jit", source, "-o", source).fails(2, "would overwrite its source");
 }

@@ -9,6 +9,7 @@ use super::banks::Banks;
 use super::diagnostic::{Message, Sources};
 use super::flow::{Flow, Nodes};
 use super::instruction::Draft;
+use super::lost_values;
 use super::operand::{Role, Subject};
 use super::program::{Class, Program, SymbolId};
 use crate::insn::Request;
@@ -78,7 +79,7 @@ pub(super) fn run(
         flow: &flow,
     };
     allocator.survey(drafts)?;
-    allocator.warn_of_unwritten(drafts, sources);
+    lost_values::warn(program, drafts, &flow, sources);
 
     let mut order: Vec<SymbolId> = (0..program.symbols.len()).map(SymbolId).collect();
     order.retain(|id| allocator.uses[id.0].first().is_some());
@@ -95,7 +96,7 @@ pub(super) fn run(
 }
 
 /// The register that the source itself has chosen.
-fn fixed_gpr(program: &Program, subject: Subject) -> Option<Gpr> {
+pub(super) fn fixed_gpr(program: &Program, subject: Subject) -> Option<Gpr> {
     match subject {
         Subject::Fixed(Operand::Reg(Reg::Gpr(gpr))) => Some(gpr),
         Subject::Symbol(id) => Some(Gpr::new(program.symbol(id).bank?.0, program.symbol(id).number?)),
@@ -125,8 +126,7 @@ impl Allocator<'_> {
             .any(|mention| matches!(mention.subject, Subject::Fixed(Operand::Reg(Reg::XferIndexed(_)))));
         for (position, draft) in drafts.iter().enumerate() {
             for mention in &draft.mentions {
-                let is_written = matches!(mention.role, Role::Dest | Role::SourceField { .. });
-                let in_both_banks = is_written && matches!(draft.form.dest(), Dest::Both(_));
+                let in_both_banks = mention.role.writes() && matches!(draft.form.dest(), Dest::Both(_));
                 let count = if mention.role == Role::Lent { xfer_count(drafts, position) } else { Some(1) };
                 if let Some(gpr) = fixed_gpr(self.program, mention.subject) {
                     self.reserve_gpr(gpr);
@@ -153,8 +153,9 @@ impl Allocator<'_> {
                                 .help("list consecutive registers with `.xfer_order`, or declare an array"));
                         }
                         self.uses[id.0].in_both_banks |= in_both_banks;
+                        let symbol = self.program.symbol(id);
                         self.uses[id.0].is_always_busy |=
-                            indexes_xfers && self.program.symbol(id).class == Class::Xfer;
+                            symbol.is_volatile || indexes_xfers && symbol.class == Class::Xfer;
                         self.note_use(id, mention.role, position, draft.form, drafts.len());
                     }
                 }
@@ -197,26 +198,6 @@ impl Allocator<'_> {
         let mut extent = self.flow.extent(&uses.writes, &uses.kills, &uses.reads);
         extent.set_range(..if uses.is_always_busy { extent.len() } else { 0 }, true);
         extent
-    }
-
-    fn warn_of_unwritten(&self, drafts: &[Draft], sources: &mut Sources) {
-        for (id, uses) in self.uses.iter().enumerate().map(|(index, uses)| (SymbolId(index), uses)) {
-            let symbol = self.program.symbol(id);
-            if symbol.class != Class::Gpr || symbol.number.is_some() || uses.reads.is_empty() {
-                continue;
-            }
-            let extent = self.extent(uses);
-            let unwritten = uses.reads.iter().filter(|&&position| !self.flow.arrives(&extent, position));
-            let mut mentions = unwritten.flat_map(|&position| &drafts[position].mentions);
-            if let Some(read) = mentions
-                .find(|mention| mention.subject == Subject::Symbol(id) && mention.role == Role::Source)
-            {
-                sources.report(Message::warning(
-                    read.name.place,
-                    format!("`{}` is read before anything writes it", read.spelling),
-                ));
-            }
-        }
     }
 
     /// Places the registers whose banks follow from that of `first`, the cheaper way round if both work.
@@ -319,11 +300,15 @@ impl Allocator<'_> {
     }
 }
 
+/// What the command at `position` asks for, if the source shows that.
+pub(super) fn request(drafts: &[Draft], position: usize) -> Option<Request> {
+    let Form::Command(command) = drafts[position].form else { return None };
+    command.request(command.static_overrides(position.checked_sub(1).map(|previous| drafts[previous].form))?)
+}
+
 /// How many transfer registers the command at `position` moves, if the source shows that.
 fn xfer_count(drafts: &[Draft], position: usize) -> Option<u8> {
     let Form::Command(command) = drafts[position].form else { return Some(1) };
-    let overrides = command.static_overrides(position.checked_sub(1).map(|previous| drafts[previous].form));
     let is_constant_add = command.operation == crate::Operation::ADD_IMM;
-    let request = overrides.and_then(|overrides| command.request(overrides));
-    request.map(Request::xfers).or(is_constant_add.then_some(0)).map(|count| count as u8)
+    request(drafts, position).map(Request::xfers).or(is_constant_add.then_some(0)).map(|count| count as u8)
 }

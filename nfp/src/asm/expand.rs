@@ -100,8 +100,9 @@ impl Expander {
             if let Some(parameters) = &definition.parameters {
                 let (inner, after) = bracketed(rest)?;
                 rest = after;
-                let arguments = self.replace_names(inner)?;
-                let arguments = split_commas(&arguments);
+                let arguments = split_commas(inner).into_iter().map(|argument| self.replace_names(argument));
+                let arguments = arguments.collect::<Outcome<Vec<_>>>()?;
+                let arguments: Vec<&[Token]> = arguments.iter().map(Vec::as_slice).collect();
                 if arguments.len() != parameters.len() {
                     return Err(wrong_argument_count(token, [parameters.len()], arguments.len()));
                 }
@@ -163,7 +164,9 @@ impl Expander {
         let tokens = self.expand(&tokens)?;
         let is_constant =
             |value: &[Token]| expr::evaluate(value, Place::default(), &expr::not_constant).is_ok();
-        replace_calls(&replace_calls(&tokens, "isnum", is_constant)?, "streq", |arguments| {
+        let tokens =
+            replace_calls(&replace_calls(&tokens, "isnum", is_constant)?, "is_ct_const", is_constant)?;
+        replace_calls(&tokens, "streq", |arguments| {
             let texts: Vec<_> =
                 split_commas(arguments).into_iter().map(|text| glued(text).replace('\'', "")).collect();
             texts.len() == 2 && texts[0] == texts[1]

@@ -183,6 +183,31 @@ impl Expr<'_> {
             },
         }
     }
+
+    /// Its value as registers would give it: in 32 bits, with a `>>` that fills with zeroes. A number that is
+    /// too large for that is passed on, for the caller to refuse.
+    pub(super) fn word_value(&self, unsigned: bool) -> Option<i64> {
+        let word = |value: i64| i64::from(value as u32);
+        let (left, operator, right) = match self {
+            Expr::Unary(operator, operand) => {
+                let operand = Expr::Number(operand.word_value(unsigned)?);
+                let fits = matches!(operand, Expr::Number(value) if value == word(value));
+                let value = Expr::Unary(operator, operand.into()).value(&not_constant).ok()?;
+                return Some(if fits { word(value) } else { value });
+            }
+            Expr::Binary(left, operator, right) => {
+                (left.word_value(unsigned)?, operator, right.word_value(unsigned)?)
+            }
+            Expr::Choice(_, parts) => {
+                return parts[if parts[0].word_value(unsigned)? != 0 { 1 } else { 2 }].word_value(unsigned);
+            }
+            _ => return self.value(&not_constant).ok(),
+        };
+        let is_unsigned = operator.is(">>") || unsigned && !operator.is("*");
+        let read = |value: i64| if is_unsigned { value } else { i64::from(value as i32) };
+        let too_large = [left, right].into_iter().find(|&value| value != word(value));
+        too_large.or_else(|| apply(read(left), operator, read(right)).ok().map(word))
+    }
 }
 
 fn apply(left: i64, operator: &Token, right: i64) -> Outcome<i64> {

@@ -5,10 +5,11 @@
 //! keep their number linear.
 
 use fixedbitset::FixedBitSet;
+use rustc_hash::FxHashSet;
 
 use super::instruction::Draft;
 use super::operand::Subject;
-use crate::{Address, Condition, Form, ImmedKind, Profile, Wake, abi};
+use crate::{Address, Condition, Form, ImmedKind, Profile, Reg, Wake, abi};
 
 /// How far before a helper call its return address is sought.
 const RETURN_ADDRESS_WINDOW: usize = 8;
@@ -59,6 +60,14 @@ impl Flow {
         successors.push((0..count).collect());
         let mut helper_calls = Nodes::new();
 
+        // A return address that is not simply loaded may point anywhere.
+        let computing = drafts.iter().filter(|draft| !matches!(draft.form, Form::Immed { .. }));
+        let written = computing.flat_map(|draft| &draft.mentions).filter(|mention| mention.role.writes());
+        let place = |subject| fixed_gpr(subject).map_or(subject, |gpr| Subject::Fixed(Reg::Gpr(gpr).into()));
+        let computed: FxHashSet<Subject> = written.map(|mention| place(mention.subject)).collect();
+        let is_computed =
+            |draft: &Draft| draft.mentions.iter().any(|mention| computed.contains(&place(mention.subject)));
+
         for (position, draft) in drafts.iter().enumerate() {
             let last = (position + usize::from(draft.form.defer())).min(count - 1);
             // Code that is entered at a defer slot does go straight on.
@@ -67,6 +76,7 @@ impl Flow {
                 successors[any_return].extend((last + 1 < count && !is_target[last + 1]).then_some(last + 1));
             }
             let targets = match (draft.form, draft.form.target()) {
+                (Form::Jump { .. }, None) if is_computed(draft) => vec![any_word],
                 (Form::Jump { .. }, None) => vec![any_return],
                 (Form::Jump { .. }, _) if draft.addresses_taken.is_empty() => vec![any_word],
                 (Form::Jump { .. }, _) => {

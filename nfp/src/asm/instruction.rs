@@ -14,16 +14,22 @@ use crate::{
     Address, AluOp, Csr, Dest, EncodeError, Form, ImmedKind, Insn, MulWidth, Operand, Shift, ShiftOp,
 };
 
-/// The vendor's names for the CSRs that a program may use. GNU's are accepted for all.
-const VENDOR_CSR_NAMES: [(&str, Csr); 7] = [
-    ("t_index", Csr::XFER_INDEX),
-    ("byte_index", Csr::BYTE_INDEX),
-    ("t_index_byte_index", Csr::XFER_AND_BYTE_INDEX),
-    ("crc_remainder", Csr::CRC_REMAINDER),
-    ("pseudo_random_number", Csr::PSEUDO_RANDOM),
-    ("active_ctx_sts", Csr::CONTEXT_STATUS),
-    ("nn_get", Csr::NEIGHBOUR_GET),
+/// The vendor's names for CSRs are GNU's with underscores, and with these words in full.
+const ABBREVIATIONS: [(&str, &str); 9] = [
+    ("active_", "act"),
+    ("indirect_", "ind"),
+    ("_byte_index", "bytidx"),
+    ("_high", "hgh"),
+    ("_pointer", "ptr"),
+    ("_sts", "status"),
+    ("predicate", "pred"),
+    ("random", "rnd"),
+    ("_number", "num"),
 ];
+
+/// The exceptions.
+const VENDOR_CSR_NAMES: [(&str, Csr); 2] =
+    [("t_index", Csr::XFER_INDEX), ("t_index_byte_index", Csr::XFER_AND_BYTE_INDEX)];
 
 /// An instruction whose symbols have no places yet.
 pub(super) struct Draft {
@@ -299,9 +305,10 @@ impl Reader<'_> {
         }
         let name = glued(tokens);
         let vendor = VENDOR_CSR_NAMES.iter().find(|(known, _)| *known == name).map(|&(_, csr)| csr);
-        let gnu_name = name.replace("active_lm_addr_", "actlmaddr").replace("_byte_index", "bytidx");
+        let shortened =
+            ABBREVIATIONS.iter().fold(name.clone(), |name, (long, short)| name.replace(long, short));
         vendor
-            .or(Csr::named(&gnu_name))
+            .or([name, shortened].iter().find_map(|name| Csr::named(&name.replace('_', ""))))
             .ok_or_else(|| error_at(tokens, format!("there is no CSR `{}`", spelled(tokens))))
     }
 }

@@ -12,6 +12,7 @@ mod expr;
 mod flow;
 mod instruction;
 mod lexer;
+mod lost_values;
 mod operand;
 mod preprocess;
 mod program;

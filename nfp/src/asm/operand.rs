@@ -9,7 +9,7 @@ use super::{Outcome, expr};
 use crate::{Address, Amount, Bank, Dest, Gpr, LmIndex, Operand, PostModify, Reg, Shift};
 
 /// What an operand stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Subject {
     Symbol(SymbolId),
     Fixed(Operand),
@@ -28,6 +28,12 @@ pub(super) enum Role {
     Lent,
     /// A signal that is waited for.
     Awaited,
+}
+
+impl Role {
+    pub(super) fn writes(self) -> bool {
+        matches!(self, Role::Dest | Role::SourceField { .. })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -95,7 +101,10 @@ impl<'a> Reader<'a> {
     pub(super) fn constant(&mut self, tokens: &[Token]) -> Outcome<i64> {
         let labels = tokens.windows(2).filter(|pair| pair[1].is("#"));
         self.addresses_taken.extend(labels.filter_map(|pair| self.program.label(&pair[0]).ok()));
-        self.evaluate(tokens)
+        let value = self.evaluate(tokens)?;
+        let has_label = tokens.iter().any(|token| token.is("#"));
+        self.addresses_taken.extend(u16::try_from(value).ok().filter(|_| has_label).map(Address));
+        Ok(value)
     }
 
     fn evaluate(&self, tokens: &[Token]) -> Outcome<i64> {
@@ -302,13 +311,18 @@ impl<'a> Reader<'a> {
             .or(below("n$reg_", 32).map(Reg::Neighbour)),
         };
         reg.ok_or_else(|| match tokens {
-            [name, ..] if name.kind == Kind::Word && !text.ends_with('#') => {
+            [name, ..] if name.kind == Kind::Word && !text.ends_with('#') && !is_shared_name(&text) => {
                 error_at(tokens, format!("there is no register `{}` here", name.text))
                     .help(format!("declare it with `.reg {}`", name.text))
             }
             _ => error_at(tokens, format!("expected a register, found `{}`", spelled(tokens))),
         })
     }
+}
+
+/// Whether this spells an absolute or a next-neighbour register. Other contexts see those, so they have no symbols.
+pub(super) fn is_shared_name(name: &str) -> bool {
+    name.contains('@') || name.to_ascii_lowercase().starts_with("n$")
 }
 
 /// The decimal number after `prefix`.

@@ -117,6 +117,7 @@ impl Preprocessor<'_, '_> {
                     let body = self.take_block(&LOOP, line, &mut rest)?;
                     self.run_loop(&name, operands, body, place)?;
                 }
+                "pragma" => {}
                 "include" => self.include(operands, place)?,
                 "define" | "define_eval" | "undef" => self.define(&name, operands, place)?,
                 "error" => return Err(Message::error(place, spelled(&self.expander.expand(operands)?))),

@@ -7,14 +7,15 @@ use rustc_hash::FxHashMap;
 use super::diagnostic::{Expansion, Message, Place, Sources};
 use super::instruction::Draft;
 use super::lexer::{Kind, Line, Token, bracketed, directive, expect_end, split_labels};
+use super::operand::is_shared_name;
 use super::statement::{Clause, Statement};
 use super::structured::Construct;
 use super::{Outcome, expr};
 use crate::profile::Helper;
 use crate::{Address, Bank, Gpr, PADDING_WORDS, Profile};
 
-/// Words of `.reg` that the vendor's assembler uses for checks that this one makes without them.
-const IGNORED_QUALIFIERS: [&str; 5] = ["read", "write", "volatile", "visible", "global"];
+/// Words that may come before the names of `.reg`. Only `volatile` makes a difference here.
+const QUALIFIERS: [&str; 5] = ["read", "write", "volatile", "visible", "global"];
 /// No array can be longer than the transfer registers that a context has.
 const MAX_ARRAY_LENGTH: i64 = 64;
 /// Finding where each register is live takes time in proportion to this times the length of the program.
@@ -41,6 +42,8 @@ pub(super) struct Symbol {
     /// From `.areg` or `.breg`, with the place of that.
     pub(super) bank: Option<(Bank, Place)>,
     pub(super) number: Option<u8>,
+    /// Whether it is used in ways that the instructions do not show, and so shares its register with no other.
+    pub(super) is_volatile: bool,
     /// The transfer registers that must come directly before and after it.
     pub(super) previous: Option<SymbolId>,
     pub(super) next: Option<SymbolId>,
@@ -219,10 +222,17 @@ impl Builder<'_, '_> {
                 if name == "end" { expect_end(operands) } else { Ok(()) }
             }
             "reg" => {
-                let is_qualifier = |token: &&Token| IGNORED_QUALIFIERS.iter().any(|word| token.is(word));
+                let is_qualifier = |token: &&Token| QUALIFIERS.iter().any(|word| token.is(word));
                 let qualifiers =
                     operands.iter().take_while(is_qualifier).count().min(operands.len().saturating_sub(1));
-                self.declare_all(&operands[qualifiers..], None)
+                let first = self.program.symbols.len();
+                self.declare_all(&operands[qualifiers..], None)?;
+                let is_volatile = operands[..qualifiers].iter().any(|word| word.is("volatile"));
+                self.program.symbols[first..].iter_mut().for_each(|symbol| symbol.is_volatile = is_volatile);
+                Ok(())
+            }
+            "set" | "use" | "set_sig" | "set_rd" | "set_wr" | "use_rd" | "use_wr" => {
+                self.make_volatile(operands)
             }
             "sig" => self.declare_all(operands, Some(Class::Signal)),
             "areg" => self.place_in_bank(operands, Bank::A, keyword),
@@ -317,6 +327,7 @@ impl Builder<'_, '_> {
             length: None,
             bank: None,
             number: None,
+            is_volatile: false,
             previous: None,
             next: None,
         });
@@ -324,7 +335,7 @@ impl Builder<'_, '_> {
     }
 
     fn declare(&mut self, name: &Token, class: Option<Class>, length: Option<usize>) -> Outcome<SymbolId> {
-        if name.kind != Kind::Word || name.text.contains('@') {
+        if name.kind != Kind::Word || is_shared_name(&name.text) {
             return Err(name.error(format!("`{}` cannot be the name of a register", name.text)));
         }
         let depth = self
@@ -373,6 +384,19 @@ impl Builder<'_, '_> {
                 };
             }
             self.declare(name, class, length)?;
+        }
+        Ok(())
+    }
+
+    fn make_volatile(&mut self, mut list: &[Token]) -> Outcome<()> {
+        while let Some(name) = next_item(&mut list) {
+            let id =
+                name.symbol.ok_or_else(|| name.error(format!("`{}` is not declared here", name.text)))?;
+            let length = self.program.symbol(id).length.unwrap_or(1);
+            self.program.symbols[id.0..][..length].iter_mut().for_each(|symbol| symbol.is_volatile = true);
+            if list.first().is_some_and(|open| open.is("[")) {
+                list = bracketed(list)?.1;
+            }
         }
         Ok(())
     }

@@ -95,10 +95,8 @@ fn reference(label: &Token) -> Operand {
     vec![label.clone(), label.replaced_by("#")]
 }
 
-/// The value of an expression that names no register.
-fn constant(expr: &Expr) -> Option<i64> {
-    expr.value(&expr::not_constant).ok()
-}
+/// The operators whose result is 1 or 0.
+const TESTS: [&str; 9] = ["!", "&&", "||", "==", "!=", "<", "<=", ">", ">="];
 
 /// Makes the instructions for one directive.
 struct Generator<'g, 'a, 'b> {
@@ -197,6 +195,11 @@ impl Generator<'_, '_, '_> {
         }
     }
 
+    /// The value of an expression that names no register.
+    fn constant(&self, expr: &Expr) -> Option<i64> {
+        expr.word_value(self.unsigned)
+    }
+
     /// A name that no source can spell.
     fn new_label(&mut self) -> Token {
         self.builder.generated_labels += 1;
@@ -258,7 +261,7 @@ impl Generator<'_, '_, '_> {
     }
 
     fn branch(&mut self, condition: &Expr, wanted: bool, target: &Operand) -> Outcome<()> {
-        if let Some(value) = constant(condition) {
+        if let Some(value) = self.constant(condition).filter(|&value| u32::try_from(value).is_ok()) {
             return if (value != 0) == wanted { self.emit("br", [target.clone()]) } else { Ok(()) };
         }
         let pick = |if_true: &'static str, if_false: &'static str| if wanted { if_true } else { if_false };
@@ -276,7 +279,7 @@ impl Generator<'_, '_, '_> {
                 self.builder.define_label(&decided)
             }
             Expr::Binary(left, operator, right) if operator.is("==") || operator.is("!=") => {
-                let (left, right) = if constant(left).is_some() { (right, left) } else { (left, right) };
+                let (left, right) = if self.constant(left).is_some() { (right, left) } else { (left, right) };
                 self.branch_on_equality(left, right, operator.is("==") == wanted, target)
             }
             Expr::Binary(left, operator, right)
@@ -306,7 +309,7 @@ impl Generator<'_, '_, '_> {
         equal: bool,
         target: &Operand,
     ) -> Outcome<()> {
-        match (self.field(left)?, constant(right)) {
+        match (self.field(left)?, self.constant(right)) {
             (Some((register, 8, byte)), Some(value @ 0..=255)) => {
                 let arguments =
                     [self.value(register)?, self.number(byte), self.number(value), target.clone()];
@@ -344,8 +347,17 @@ impl Generator<'_, '_, '_> {
 
     /// An operand that holds the expression's value.
     fn value(&mut self, expr: &Expr) -> Outcome<Operand> {
-        match (expr, constant(expr)) {
+        match (expr, self.constant(expr)) {
             (_, Some(value @ 0..=255)) => Ok(self.number(value)),
+            // Shifts and bit tests reach only the first 8 words of local memory.
+            (Expr::Name(far @ [star, _, _, index @ .., _]), _)
+                if star.is("*")
+                    && expr::evaluate(index, star.place, &expr::not_constant).is_ok_and(|word| word >= 8) =>
+            {
+                let copy = self.new_register()?;
+                self.emit("alu", [copy.clone(), self.text("--"), self.text("B"), far.to_vec()])?;
+                Ok(copy)
+            }
             (Expr::Name(register), _) => Ok(register.to_vec()),
             (_, Some(value)) => {
                 let value = super::operand::as_word(value)
@@ -369,19 +381,33 @@ impl Generator<'_, '_, '_> {
 
     /// Puts the expression's value in `dest`, with an instruction that sets Z from it.
     fn compute(&mut self, expr: &Expr, dest: Operand) -> Outcome<()> {
+        if self.constant(expr).is_some() {
+            let source = self.value(expr)?;
+            return self.emit("alu", [dest, self.text("--"), self.text("B"), source]);
+        }
         if let Some((register, width, number)) = self.field(expr)? {
             let (source, shift) = (self.value(register)?, self.shift(">>", &(width * number).to_string()));
             return self.combine(dest, self.number((1 << width) - 1), "AND", source, Some(shift));
         }
         match expr {
-            Expr::Unary(operator, operand) if !operator.is("!") => {
+            Expr::Unary(operator, _) | Expr::Binary(_, operator, _)
+                if TESTS.iter().any(|test| operator.is(test)) =>
+            {
+                let (truth, decided) = (self.new_register()?, self.new_label());
+                self.emit("immed", [truth.clone(), self.number(0)])?;
+                self.branch(expr, false, &reference(&decided))?;
+                self.emit("immed", [truth.clone(), self.number(1)])?;
+                self.builder.define_label(&decided)?;
+                self.emit("alu", [dest, self.text("--"), self.text("B"), truth])
+            }
+            Expr::Unary(operator, operand) => {
                 let operand = self.value(operand)?;
                 let (left, op) = if operator.is("~") { ("--", "~B") } else { ("0", &*operator.text) };
                 self.emit("alu", [dest, self.text(left), self.text(op), operand])
             }
             Expr::Binary(left, operator, right) if operator.is("<<") || operator.is(">>") => {
                 let source = self.value(left)?;
-                let amount = match constant(right) {
+                let amount = match self.constant(right) {
                     Some(amount) => amount.to_string(),
                     None => {
                         // Through a register of its own, so that nothing keeps the amount out of bank A.
@@ -410,10 +436,11 @@ impl Generator<'_, '_, '_> {
                     [(left, right), (right, left)].into_iter().find_map(
                         |(plain, shifted)| match &**shifted {
                             Expr::Binary(source, direction, amount)
-                                if matches!(op, "AND" | "OR") && constant(shifted).is_none() =>
+                                if matches!(op, "AND" | "OR") && self.constant(shifted).is_none() =>
                             {
-                                let amount =
-                                    constant(amount).filter(|_| direction.is("<<") || direction.is(">>"))?;
+                                let amount = self
+                                    .constant(amount)
+                                    .filter(|_| direction.is("<<") || direction.is(">>"))?;
                                 Some((plain, source, Some(self.shift(&direction.text, &amount.to_string()))))
                             }
                             _ => None,
@@ -423,7 +450,7 @@ impl Generator<'_, '_, '_> {
                 let (left, right) = (self.value(left)?, self.value(right)?);
                 self.combine(dest, left, op, right, shift)
             }
-            Expr::Unary(operator, _) | Expr::Binary(_, operator, _) | Expr::Choice(operator, _) => {
+            Expr::Binary(_, operator, _) | Expr::Choice(operator, _) => {
                 // An expression of constants alone gets here only if it has no value, and then says why.
                 expr.value(&|_| Ok(1))?;
                 Err(operator.error(format!("`{}` cannot be applied to a register here", operator.text)))

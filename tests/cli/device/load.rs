@@ -74,6 +74,7 @@ fn a_failed_load_leaves_the_old_program_running() {
     bed.folder.file("unsafe.bpf", UNSAFE_READ);
     bed.xdpfit("load unsafe.bpf")
         .says(1, &["the kernel refused the program", "invalid access to packet", "help"]);
+    assert!(bed.xdpfit("load unsafe.bpf --format json").with_status(1).json()["error"].is_string());
     bed.xdpfit("load missing.o").says(2, &["missing.o"]);
     bed.xdpfit("load --mode offload").says(2, &["does not support XDP in offload mode", "--mode native"]);
     bed.xdpfit("load --mode offload --log").says(1, &["cannot be offloaded", "ring buffer"]);

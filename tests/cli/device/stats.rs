@@ -52,6 +52,7 @@ fn files_that_are_no_history_are_refused() {
     let folder = Scratch::new();
     folder.file("other", "time,pass\n1,2\n");
     folder.xdpfit("stats --report other").says(2, &["other:1: this is not a snapshot"]);
+    folder.xdpfit("stats --report other --plot ./other").says(2, &["would overwrite its source"]);
     folder.file("empty", "");
     folder.xdpfit("stats --report empty").says(2, &["empty: there is no snapshot in it"]);
     folder.file("newer", HISTORY.replace(r#""version":1"#, r#""version":2"#));

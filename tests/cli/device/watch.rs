@@ -28,6 +28,8 @@ fn it_follows_every_way_of_saving_and_keeps_the_last_good_rules() {
     assert!(watch.expect("rules.toml:2:").ends_with("keeping the last good rules"));
     fs::remove_file(folder.path("rules.toml")).unwrap();
     watch.expect("cannot read rules.toml");
+    assert!(std::process::Command::new("mkfifo").arg(folder.path("rules.toml")).status().unwrap().success());
+    watch.expect("only a regular file can be watched");
     assert!(bed.blocks_stranger());
 
     folder.save_by_rename("rules.toml", &blocking(&[]));
