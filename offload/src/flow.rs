@@ -5,8 +5,10 @@
 
 use std::collections::HashSet;
 
-use xdpfit_bpf::{Helper, Insn, Program, Reg, Slot};
+use xdpfit_bpf::{Insn, Program, Reg, Slot};
 use xdpfit_verifier_sim::Facts;
+
+use crate::observe::arguments;
 
 pub(crate) struct Flow<'a> {
     program: &'a Program,
@@ -56,7 +58,7 @@ impl<'a> Flow<'a> {
     /// Whether the instruction at `slot` reads `reg`. Calls and returns only carry a value along.
     pub(crate) fn reads(&self, slot: Slot, reg: Reg) -> bool {
         match self.program.code[slot] {
-            Insn::CallHelper { helper } => Reg::ARGUMENTS[..arity(helper)].contains(&reg),
+            Insn::CallHelper { helper } => arguments(helper).unwrap_or(&Reg::ARGUMENTS).contains(&reg),
             Insn::Exit => reg == Reg::R0 && self.program.function_index(slot) == 0,
             insn => insn.uses().any(|used| used == reg),
         }
@@ -94,18 +96,5 @@ impl Tracker<'_> {
             }
         }
         found
-    }
-}
-
-/// How many arguments a helper takes. Those that the card lacks are taken to read all five registers.
-fn arity(helper: Helper) -> usize {
-    match helper {
-        Helper::GET_PRANDOM_U32 => 0,
-        Helper::MAP_LOOKUP_ELEM
-        | Helper::MAP_DELETE_ELEM
-        | Helper::XDP_ADJUST_HEAD
-        | Helper::XDP_ADJUST_TAIL => 2,
-        Helper::MAP_UPDATE_ELEM => 4,
-        _ => 5,
     }
 }

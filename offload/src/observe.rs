@@ -229,6 +229,21 @@ pub(crate) fn is_map_helper(helper: Helper) -> bool {
     matches!(helper, Helper::MAP_LOOKUP_ELEM | Helper::MAP_UPDATE_ELEM | Helper::MAP_DELETE_ELEM)
 }
 
+/// The registers that `helper` takes, if it is one that the driver offloads.
+pub(crate) fn arguments(helper: Helper) -> Option<&'static [Reg]> {
+    let count = match helper {
+        Helper::GET_PRANDOM_U32 => 0,
+        Helper::MAP_LOOKUP_ELEM
+        | Helper::MAP_DELETE_ELEM
+        | Helper::XDP_ADJUST_HEAD
+        | Helper::XDP_ADJUST_TAIL => 2,
+        Helper::MAP_UPDATE_ELEM => 4,
+        Helper::PERF_EVENT_OUTPUT => 5,
+        _ => return None,
+    };
+    Some(&Reg::ARGUMENTS[..count])
+}
+
 /// The register whose pointer decides what code an instruction gets.
 fn address_register(insn: Insn) -> Option<Reg> {
     match insn {

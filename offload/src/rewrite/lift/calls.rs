@@ -4,25 +4,16 @@ use xdpfit_bpf::{AluOp, Helper, Insn, Linkage, Program, Reg, Size, Slot, Width};
 use xdpfit_verifier_sim::{Kinds, Region, SlotFacts};
 
 use super::Step;
-use crate::Rule;
 use crate::rewrite::Stuck;
 use crate::rewrite::form::{Argument, Callee, Op, Value};
 use crate::rewrite::plan::Pass;
 use crate::rewrite::port::is_printk;
+use crate::{Rule, observe};
 
 /// The registers that `helper` takes. For one that cannot be offloaded, any that hold something will do.
 fn arguments(helper: Helper, facts: &SlotFacts) -> &'static [Reg] {
-    let count = match helper {
-        Helper::GET_PRANDOM_U32 => 0,
-        Helper::MAP_LOOKUP_ELEM
-        | Helper::MAP_DELETE_ELEM
-        | Helper::XDP_ADJUST_HEAD
-        | Helper::XDP_ADJUST_TAIL => 2,
-        Helper::MAP_UPDATE_ELEM => 4,
-        Helper::PERF_EVENT_OUTPUT => 5,
-        _ => Reg::ARGUMENTS.iter().take_while(|&&reg| !facts.kinds(reg).may_be(Kinds::UNINIT)).count(),
-    };
-    &Reg::ARGUMENTS[..count]
+    let filled = || Reg::ARGUMENTS.iter().take_while(|&&reg| !facts.kinds(reg).may_be(Kinds::UNINIT)).count();
+    observe::arguments(helper).unwrap_or_else(|| &Reg::ARGUMENTS[..filled()])
 }
 
 /// Whether `insn` is a call that may read `reg`.
