@@ -93,6 +93,14 @@ fn a_blocker_says_which_rewrite_would_mend_it() {
 }
 
 #[test]
+fn co_re_is_named_with_the_way_round_it() {
+    let file = root().join("bpf/tests/fixtures/unresolved.o");
+    xdpfit!("check", file)
+        .fails(1, "cannot analyse a CO-RE relocation")
+        .fails(1, "-DBPF_NO_PRESERVE_ACCESS_INDEX");
+}
+
+#[test]
 fn a_rust_program_gets_the_advice_for_rust() {
     let text = xdpfit!("check", "filter_log").fails(1, "`AYA_LOGS`").stderr;
     assert!(text.contains("in Rust:") && !text.contains("in C:"), "{text}");
