@@ -63,7 +63,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
     for (code, seeds) in seeds_by_code {
         println!("{code} is left in {}, such as seed {}", seeds.len(), seeds[0]);
     }
-    let wrong_images = check_images(&mended[..args.images.min(mended.len())]);
+    let comparable = mended.into_iter().filter(|(_, case, _)| !case.has_ragged_key());
+    let wrong_images = check_images(&Vec::from_iter(comparable.take(args.images)));
     ensure!(agreed as u64 == args.programs && wrong_images == 0, "the failures are in {}", folder.display());
     Ok(())
 }

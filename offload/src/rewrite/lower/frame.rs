@@ -87,8 +87,11 @@ fn describe(body: &Body, traits: &Traits) -> Vec<Object> {
             .map(|(place, op)| if matches!(op, Op::Call(..)) { 4 } else { place.bytes as i32 });
         // The verifier follows a value through the stack only at a multiple of 8, and with no neighbour.
         let is_tracked = tracked.range(old.clone()).next().is_some();
+        // The open firmware overwrites the rest of a key's last word.
+        let is_passed = accesses.iter().any(|(_, op)| matches!(op, Op::Call(..)));
+        let slack = if is_tracked { 7 } else { 3 * i32::from(is_passed) };
         Object {
-            padded: if is_tracked { old.start & !7..(old.end + 7) & !7 } else { old.clone() },
+            padded: old.start & !slack..(old.end + slack) & !slack,
             alignment: if is_tracked { 8 } else { alignments.max().unwrap_or(1) },
             uses_as_key: accesses.iter().filter(is_key).count(),
             accesses: accesses.len(),

@@ -34,6 +34,7 @@ pub(super) fn legalize(body: &mut Body) -> Traits {
         let mut legalizer = Legalizer {
             builder: Builder { body, block, origin },
             traits: &mut traits,
+            provenance: &provenance,
             constants: Vec::new(),
         };
         insts.into_iter().for_each(|inst| legalizer.instruction(inst));
@@ -57,6 +58,7 @@ pub(super) fn legalize(body: &mut Body) -> Traits {
 struct Legalizer<'a> {
     builder: Builder<'a>,
     traits: &'a mut Traits,
+    provenance: &'a Provenance,
     /// The constants that are in variables, since the last call in this block.
     constants: Vec<(u64, Var)>,
 }
@@ -81,6 +83,14 @@ impl Legalizer<'_> {
                 self.as_immediate(right, *width, if is_unsigned { 0 } else { -i32::MAX });
             }
             Op::Store(place, value) => self.in_variable(value, place.size()),
+            // The driver picks one of two sequences by all 64 bits of a long addend. Both are right, but an
+            // image can only be checked if nothing in it depends on a high half that was never set.
+            Op::AtomicAdd(place, value @ Value::Var(_))
+                if place.bytes == 4 && self.provenance.possible(*value) > 0xffff =>
+            {
+                let cleared = Op::Pointer { width: Width::W32, op: AluOp::Mov, left: *value, right: *value };
+                *value = self.builder.value(cleared).into();
+            }
             Op::AtomicAdd(_, value) => self.in_variable(value, Size::Double),
             Op::Conceal(value) => {
                 // The verifier follows only what is stored at a multiple of 8.

@@ -14,12 +14,14 @@ pub(crate) fn is_transparent(body: &Body) -> bool {
     !body.insts().any(|inst| matches!(inst.op, Op::FrameAddress(_)))
 }
 
-/// The parts of the frame that no access straddles, each with its accesses.
-pub(crate) fn objects(body: &Body) -> Vec<(Range<i32>, Vec<(Place, &Op)>)> {
+/// A part of the frame that no access straddles, with its accesses.
+type Object<'a> = (Range<i32>, Vec<(Place, &'a Op)>);
+
+pub(crate) fn objects(body: &Body) -> Vec<Object<'_>> {
     let accesses = body.insts().flat_map(|inst| inst.op.places().into_iter().map(|place| (place, &inst.op)));
     let mut accesses = Vec::from_iter(accesses.filter(|(place, _)| place.is_in_frame()));
     accesses.sort_by_key(|(place, _)| place.offset);
-    let mut objects: Vec<(Range<i32>, Vec<_>)> = Vec::new();
+    let mut objects: Vec<Object<'_>> = Vec::new();
     for (place, op) in accesses {
         match objects.last_mut() {
             Some((range, members)) if place.offset < range.end => {
