@@ -227,7 +227,8 @@ impl Refusal {
         Self { cause, ..self }
     }
 
-    pub(crate) fn is_out_of_steps(&self) -> bool {
+    /// Whether the walk reached [`STEP_LIMIT`](crate::STEP_LIMIT), and so found nothing unsafe.
+    pub fn is_out_of_steps(&self) -> bool {
         matches!(
             self.reason,
             Reason::TooManyPaths(Limit::Steps) | Reason::UnboundedLoop { limit: Limit::Steps, .. }

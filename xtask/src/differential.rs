@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use xdpfit_testkit::differential::{check, reference, shrunk_report};
-use xdpfit_testkit::{Features, generate, root, skip};
+use xdpfit_testkit::{Case, Features, generate, root, skip};
+use xdpfit_verifier_sim::verify;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -29,7 +30,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let folder = root().join("target/differential");
     fs::create_dir_all(&folder)?;
     let features = Features { statements: args.statements, ..Features::JIT };
-    let [agreed, refused, failed] = [0; 3].map(AtomicU64::new);
+    let [agreed, refused, too_complex, failed] = [0; 4].map(AtomicU64::new);
     let seeds = (args.first..args.first + args.programs).take_while(|_| failed.load(Relaxed) < args.failures);
     seeds.par_bridge().try_for_each(|seed| {
         let case = generate(seed, features);
@@ -41,6 +42,8 @@ pub(crate) fn run(args: Args) -> Result<()> {
                     eprintln!("{count} agree");
                 }
             }
+            // Recent kernels take far fewer steps for a loop, and so accept some that are past the limit here.
+            Some(Err(_)) if is_too_complex(&case) => _ = too_complex.fetch_add(1, Relaxed),
             Some(Err(discrepancy)) => {
                 failed.fetch_add(1, Relaxed);
                 let report = shrunk_report(case, &discrepancy, seed);
@@ -50,8 +53,15 @@ pub(crate) fn run(args: Args) -> Result<()> {
         }
         anyhow::Ok(())
     })?;
-    let [agreed, refused, failed] = [agreed, refused, failed].map(AtomicU64::into_inner);
-    println!("{agreed} programs agree on every engine, {failed} do not, and the kernel refused {refused}");
+    let [agreed, refused, too_complex, failed] =
+        [agreed, refused, too_complex, failed].map(AtomicU64::into_inner);
+    println!("{agreed} programs agree on every engine, and {failed} do not");
+    println!("The kernel refused {refused}, and {too_complex} are past our verifier's step limit");
     ensure!(failed == 0, "the shrunk failures are in {}", folder.display());
     Ok(())
+}
+
+fn is_too_complex(case: &Case) -> bool {
+    let verdict = verify(&case.program, &Default::default());
+    verdict.is_err_and(|refusal| refusal.is_out_of_steps())
 }
