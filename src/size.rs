@@ -17,7 +17,7 @@ use xdpfit_nfp::Profile;
 use self::breakdown::By;
 use self::measure::Measured;
 use crate::common::options::{Selection, Target};
-use crate::common::output::{OutputFile, stdout};
+use crate::common::output::{OutputFile, spare_inputs, stdout};
 use crate::common::status::Status;
 use crate::common::terminal::{self, safe};
 use crate::report::annotations;
@@ -111,6 +111,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     if args.format == Format::Text {
         sizes.show_problems();
     }
+    spare_inputs(args.output.as_deref(), &args.files)?;
     match &args.output {
         None => sizes.write(&mut BufWriter::new(stdout()), args.format)?,
         Some(path) => {

@@ -30,11 +30,15 @@ pub(crate) fn compile(
     if !overflows(&result) {
         return result;
     }
-    let without = |passes: &[Pass]| {
-        let options = Options { without: [&options.without, passes].concat(), ..options.clone() };
-        run_passes(program, facts, profile, &options)
-    };
-    [LENGTHEN_LIVES, Pass::ALL].into_iter().map(without).find(|result| !overflows(result)).unwrap_or(result)
+    let without =
+        |without: Vec<Pass>| run_passes(program, facts, profile, &Options { without, ..options.clone() });
+    let fallbacks = [
+        [&options.without, LENGTHEN_LIVES].concat(),
+        Pass::ALL.to_vec(),
+        // A frame that stays in memory takes room for its gaps too.
+        Pass::ALL.iter().copied().filter(|&pass| pass != Pass::Stack).collect(),
+    ];
+    fallbacks.into_iter().map(without).find(|result| !overflows(result)).unwrap_or(result)
 }
 
 fn run_passes(

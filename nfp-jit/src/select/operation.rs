@@ -4,7 +4,7 @@ use xdpfit_nfp::{AluOp, MulWidth, Shift, ShiftOp, abi, add_imm_override};
 
 use super::plan::{Plan, Source, WORD};
 use super::{Selector, compose, demand, multiply};
-use crate::ir::{Fields, Node, Op, Value};
+use crate::ir::{Fields, Graph, Node, Op, Value};
 use crate::mir::{Input, Inputs, Kind};
 
 /// How far before a high word its low word is looked for.
@@ -17,7 +17,9 @@ impl Selector<'_> {
         let inputs = self.inputs(&node.args);
         let kind = match node.op {
             Op::Fields(_) => {
-                let fields = Fields::from_node(node).unwrap_or_default();
+                // A high half that was not cleared may as well be zero, which takes no instruction.
+                let zero = |source| (source == Graph::UNDEFINED).then(Fields::default);
+                let fields = Fields::from_node(node).unwrap_or_default().substitute(zero);
                 return self.define(value, &self.plan_fields(value, &fields, self.demand[value]));
             }
             Op::Add => return self.add(value),
