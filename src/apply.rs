@@ -4,6 +4,7 @@ mod follow;
 mod rules_file;
 mod watch;
 
+use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
@@ -81,7 +82,8 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let mut queue = Queue::between(&filter.rules()?, &wanted);
     let added = queue.iter().filter(|change| change.action == Action::Add).count();
     let removed = queue.iter().len() - added;
-    let changes = args.dry_run.then(|| queue.iter().map(ToString::to_string).collect());
+    let changes =
+        args.dry_run.then(|| BTreeSet::from_iter(queue.iter()).iter().map(ToString::to_string).collect());
     if !args.dry_run {
         let bar = progress_bar((added + removed) as u64, "{pos}/{len} updates");
         while !queue.is_empty() {

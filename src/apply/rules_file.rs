@@ -5,8 +5,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow};
+use rayon::prelude::*;
 use serde::Deserialize;
 use toml::Spanned;
+use toml::de::{DeArray, DeTable, DeValue, Deserializer};
 use xdpfit_loader::filter::{Rule, Rules};
 
 use crate::common::input::read_text;
@@ -26,7 +28,9 @@ struct Document {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Block {
-    addresses: Vec<Spanned<String>>,
+    /// Only checked here; see [`take_addresses`].
+    #[serde(rename = "addresses")]
+    _addresses: Vec<String>,
     address_files: Vec<Spanned<PathBuf>>,
     ports: Vec<Spanned<String>>,
     signature: Option<Spanned<String>>,
@@ -41,8 +45,10 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
         let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         anyhow!("{}:{line}: {problem}", path.display())
     };
-    let Document { version, block } =
-        toml::from_str(&text).map_err(|error| at(error.span().unwrap_or_default(), &error.message()))?;
+    let invalid = |error: toml::de::Error| at(error.span().unwrap_or_default(), &error.message());
+    let mut table = DeTable::parse(&text).map_err(invalid)?;
+    let addresses = take_addresses(table.get_mut());
+    let Document { version, block } = Document::deserialize(Deserializer::from(table)).map_err(invalid)?;
     if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
         return Err(at(
             version.span(),
@@ -54,13 +60,15 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
         .ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
 
     let mut rules = Rules::default();
+    let addresses: Vec<_> =
+        addresses.iter().map(|entry| (entry.span(), entry.get_ref().as_str().unwrap_or_default())).collect();
+    add_addresses(&mut rules, &addresses).map_err(|(span, error)| at(span, &error))?;
     let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {
         entries.iter().try_for_each(|entry| {
             let added = parse(entry.get_ref()).and_then(|rule| Ok(rules.insert(rule)?));
             added.map_err(|error| at(entry.span(), &quote(entry.get_ref(), error)))
         })
     };
-    add(&block.addresses, |text| Ok(Rule::address(text)?))?;
     add(&block.ports, |text| Ok(Rule::port(text)?))?;
     add(block.signature.as_slice(), |text| Ok(Rule::signature(text.as_bytes())?))?;
     add(block.signature_hex.as_slice(), hex_signature)?;
@@ -75,18 +83,37 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
     Ok(rules)
 }
 
+/// Takes out the addresses, if they are all strings. There may be very many, and serde would copy each.
+fn take_addresses<'a>(document: &mut DeTable<'a>) -> DeArray<'a> {
+    if let Some(DeValue::Table(block)) = document.get_mut("block").map(Spanned::get_mut)
+        && let Some(DeValue::Array(addresses)) = block.get_mut("addresses").map(Spanned::get_mut)
+        && addresses.iter().all(|entry| entry.get_ref().is_str())
+    {
+        return std::mem::replace(addresses, DeArray::new());
+    }
+    DeArray::new()
+}
+
 /// Adds one address a line. `#` or `;` starts a comment. An error comes with its line's number.
 fn add_list(rules: &mut Rules, text: &str) -> Result<(), (usize, Error)> {
     // A carriage return ends a line even alone, or a first comment would swallow such a file whole.
     let lines = text.lines().flat_map(|line| line.split('\r'));
-    for (number, line) in (1..).zip(lines) {
-        let entry = line.split(['#', ';']).next().unwrap_or_default().trim();
-        if !entry.is_empty() {
-            let added = Rule::address(entry).and_then(|rule| rules.insert(rule));
-            added.map_err(|error| (number, quote(entry, error)))?;
-        }
-    }
-    Ok(())
+    let entries = lines
+        .map(|line| line[..line.bytes().position(|byte| b"#;".contains(&byte)).unwrap_or(line.len())].trim());
+    add_addresses(rules, &Vec::from_iter((1..).zip(entries).filter(|(_, entry)| !entry.is_empty())))
+}
+
+/// Adds addresses that each have a place in a file. An error comes with the place of the first fault.
+fn add_addresses<Place: Clone + Sync>(
+    rules: &mut Rules,
+    entries: &[(Place, &str)],
+) -> Result<(), (Place, Error)> {
+    let parsed: Vec<_> =
+        entries.par_iter().with_min_len(4096).map(|(_, entry)| Rule::address(entry)).collect();
+    rules.reserve(entries.len());
+    entries.iter().zip(parsed).try_for_each(|((place, entry), rule)| {
+        rule.and_then(|rule| rules.insert(rule)).map_err(|error| (place.clone(), quote(entry, error)))
+    })
 }
 
 fn hex_signature(text: &str) -> Result<Rule> {

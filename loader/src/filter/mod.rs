@@ -16,6 +16,7 @@ use std::os::fd::OwnedFd;
 
 pub use counters::{Counter, Traffic};
 pub use queue::{Action, Change, Queue};
+use rayon::prelude::*;
 pub use rule::{Protocol, Rule, RuleError, Rules, Signature};
 use xdpfit_bpf::{MapDef, MapId, MapKind, Program};
 
@@ -24,8 +25,10 @@ use crate::sys::{Entries, Map};
 use crate::{Attachment, Error, Interface, Mode, Record};
 
 /// How many changes one call to [`Filter::send`] makes: a few milliseconds' worth on either side.
-const HOST_BATCH: usize = 8192;
+const HOST_BATCH: usize = 32_768;
 const CARD_BATCH: usize = 32;
+/// The kernel spends a batch waiting for memory, so threads share one that is larger than this.
+const THREAD_BATCH: usize = 2048;
 
 /// One of the filter's maps. Rules are sent in this order, so the few do not wait behind the many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -139,14 +142,17 @@ impl Filter {
     pub fn send(&self, queue: &mut Queue) -> Result<usize, Error> {
         let batch = queue.take_alike(if self.home == Home::Host { HOST_BATCH } else { CARD_BATCH });
         let Some(first) = batch.first() else { return Ok(0) };
-        let mut entries = Entries::default();
-        for change in &batch {
-            change.rule.encode(&mut entries);
-        }
-        let map = self.map(first.rule.table());
-        let sent = match first.action {
-            Action::Remove => map.remove_all(&entries.keys),
-            Action::Add => map.set_all(&entries),
+        let send = |changes: &[Change]| {
+            let (map, mut entries) = (self.map(first.rule.table()), Entries::default());
+            changes.iter().for_each(|change| change.rule.encode(&mut entries));
+            match first.action {
+                Action::Remove => map.remove_all(&entries.keys),
+                Action::Add => map.set_all(&entries),
+            }
+        };
+        let sent = match batch.len() {
+            ..=THREAD_BATCH => send(&batch),
+            _ => batch.par_chunks(THREAD_BATCH).try_for_each(send),
         };
         sent.map(|()| batch.len()).map_err(|cause| self.failed("update", cause))
     }

@@ -4,11 +4,12 @@
 //! at most once: a newer wish for the rule cancels the older. However often the wish changes, the queue therefore
 //! never holds more than one set of rules to remove and one to add, and a rule that stays wanted is never touched.
 
-use std::cmp::Ordering;
-use std::collections::BTreeSet;
+use std::cmp::{Ordering, Reverse};
 use std::fmt;
 
-use super::{Rule, Rules};
+use rustc_hash::FxHashMap;
+
+use super::{Rule, Rules, Table};
 
 /// What is done with a rule.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,10 +29,17 @@ pub struct Change {
     pub rule: Rule,
 }
 
-/// The order of sending. Within a map removals come first, so that it cannot overflow on the way.
+impl Change {
+    /// Changes are sent in the order of this. Within a map removals come first, so that it cannot overflow on the way.
+    fn kind(&self) -> (Table, Action) {
+        (self.rule.table(), self.action)
+    }
+}
+
+/// By kind, and then by rule.
 impl Ord for Change {
     fn cmp(&self, other: &Self) -> Ordering {
-        (self.rule.table(), self.action, &self.rule).cmp(&(other.rule.table(), other.action, &other.rule))
+        (self.kind(), &self.rule).cmp(&(other.kind(), &other.rule))
     }
 }
 
@@ -50,28 +58,35 @@ impl fmt::Display for Change {
 /// The changes that are still to be sent.
 #[derive(Clone, Debug, Default)]
 pub struct Queue {
-    changes: BTreeSet<Change>,
+    /// By kind, with the next to be sent at the end.
+    changes: Vec<Change>,
 }
 
 impl Queue {
     /// The changes that turn `installed` into `wanted`.
     pub fn between(installed: &Rules, wanted: &Rules) -> Self {
-        Self { changes: difference(installed, wanted).collect() }
+        let mut queue = Self::default();
+        queue.redirect(installed, wanted);
+        queue
     }
 
     /// Makes a queue that led to `old` lead to `new`.
     pub fn redirect(&mut self, old: &Rules, new: &Rules) {
-        for change in difference(old, new) {
-            let opposite = if change.action == Action::Add { Action::Remove } else { Action::Add };
-            if !self.changes.remove(&Change { action: opposite, ..change }) {
-                self.changes.insert(change);
-            }
-        }
+        // A rule that was waiting and changes again has changed back.
+        let mut waiting: FxHashMap<Rule, Change> =
+            self.changes.drain(..).map(|change| (change.rule, change)).collect();
+        self.changes.reserve(old.len().abs_diff(new.len()));
+        self.changes.extend(
+            difference(old, new)
+                .filter(|change| waiting.is_empty() || waiting.remove(&change.rule).is_none()),
+        );
+        self.changes.extend(waiting.into_values());
+        self.changes.sort_unstable_by_key(|change| Reverse(change.kind()));
     }
 
     /// The changes, in the order of sending.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Change> {
-        self.changes.iter()
+        self.changes.iter().rev()
     }
 
     /// Whether the device has everything.
@@ -81,10 +96,9 @@ impl Queue {
 
     /// Takes up to `limit` changes from the front that do the same to the same map.
     pub(super) fn take_alike(&mut self, limit: usize) -> Vec<Change> {
-        let kind = |change: &Change| (change.rule.table(), change.action);
-        let first = self.changes.first().map(kind);
-        let count = self.iter().take(limit).take_while(|change| Some(kind(change)) == first).count();
-        (0..count).filter_map(|_| self.changes.pop_first()).collect()
+        let first = self.changes.last().map(Change::kind);
+        let count = self.iter().take(limit).take_while(|change| Some(change.kind()) == first).count();
+        self.changes.split_off(self.changes.len() - count)
     }
 }
 
@@ -95,6 +109,7 @@ fn difference<'a>(from: &'a Rules, to: &'a Rules) -> impl Iterator<Item = Change
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
     use std::net::Ipv4Addr;
 
     use super::*;

@@ -105,6 +105,9 @@ pub enum Rule {
 impl Rule {
     /// Reads an address such as `192.0.2.7` or `2001:db8::7`. A prefix that covers one address will do.
     pub fn address(text: &str) -> Result<Self, RuleError> {
+        if let Ok(address) = text.parse() {
+            return Ok(Self::Address(address));
+        }
         let (address, prefix) = text.trim().split_once('/').unzip();
         let address: IpAddr = address.unwrap_or(text.trim()).parse().map_err(|_| RuleError::NotAnAddress)?;
         match (address, prefix) {
@@ -199,6 +202,11 @@ impl Rules {
             self.has_signature |= rule.table() == Table::Signature;
         }
         Ok(())
+    }
+
+    /// Makes room for this many more rules, or as many as can fit.
+    pub fn reserve(&mut self, count: usize) {
+        self.set.reserve(count.min(MAX_ADDRESSES));
     }
 
     /// The number of rules.
