@@ -75,6 +75,7 @@ impl Pipeline {
 
     /// Puts a command in flight. One that is waited for in the same instruction takes its write
     /// registers only after its defer slots, and so never holds them.
+    #[inline]
     pub(crate) fn send(&mut self, command: Command, request: Option<Request>) -> Result<(), Hazard> {
         let signal = match command.completion.signal() {
             Some(signal) => signal,

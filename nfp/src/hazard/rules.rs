@@ -20,6 +20,11 @@ pub(crate) struct Word {
     pub(crate) insn: Insn,
     /// Whether it is a branch, a command or `ctx_arb`.
     pub(crate) controls: bool,
+    /// Its defer slots, and the cycles that it loses if it branches or swaps.
+    pub(crate) defer: u8,
+    pub(crate) lost_cycles: u8,
+    /// Whether it carries `no_cc`.
+    pub(crate) keeps_flags: bool,
     /// The operands whose index moves after the access.
     pub(crate) post_modified: Vec<Reg>,
     pub(super) hazard_in_sequence: Option<Hazard>,
@@ -71,6 +76,7 @@ impl Code {
         Ok(Code { words, profile: profile.clone() })
     }
 
+    #[inline]
     pub(crate) fn landing(&self, target: Address) -> Result<Landing, Hazard> {
         // The firmware's entry points come first, in case an oversized image overlaps them.
         if target == self.profile.done {
@@ -102,7 +108,10 @@ impl Word {
         post_modified.dedup();
         Word {
             insn,
+            defer: form.defer(),
+            lost_cycles: form.lost_cycles(),
             controls: form.max_defer() > 0 || matches!(form, Form::Command(_)),
+            keeps_flags: insn.no_cc(),
             post_modified,
             hazard_in_sequence: hazard_after(previous),
             hazard_after_transfer: hazard_after(None),

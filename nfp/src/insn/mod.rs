@@ -60,6 +60,11 @@ impl Insn {
         self.word
     }
 
+    /// [`Self::form`] without a copy, for the simulator's inner loop.
+    pub(crate) fn as_form(&self) -> &Form {
+        &self.form
+    }
+
     /// What it means.
     pub fn form(self) -> Form {
         self.form

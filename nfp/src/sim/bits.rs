@@ -167,7 +167,7 @@ impl Flags {
     }
 
     /// Whether `condition` holds, if the flags that it tests are defined.
-    #[inline]
+    #[inline(always)]
     pub(super) fn test(&self, condition: Condition) -> Option<bool> {
         let flag = |bits: Bits, mask| bits.defined_under(mask).map(|bit| bit != 0);
         let zero = || self.sign_and_zero.is_zero().filter(|_| self.zero_is_valid);

@@ -3,16 +3,17 @@
 use super::bits::{Bits, Flags};
 use super::fault::Problem;
 use super::machine::{CONTEXT, Machine};
-use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, Insn, MulWidth, Shift, ShiftOp, Trust};
+use crate::hazard::Word;
+use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, MulWidth, Shift, ShiftOp, Trust};
 
 const ONE: Bits = Bits::known(1);
 
 impl Machine {
     /// Executes an instruction that is neither a branch nor a command.
     #[inline(always)]
-    pub(super) fn compute(&mut self, insn: &Insn, trust: Trust) -> Result<(), Problem> {
+    pub(super) fn compute(&mut self, word: &Word, trust: Trust) -> Result<(), Problem> {
         let inferred = |bits: Bits| if trust == Trust::Inferred { bits } else { Bits::JUNK };
-        let (dest, result, flags) = match insn.form() {
+        let (dest, result, flags) = match *word.insn.as_form() {
             Form::Alu { dest, left, op, right } => {
                 let (left, right) = (self.read(left)?, self.read(right)?);
                 let (result, flags) = self.alu(left, op, right, trust)?;
@@ -86,7 +87,7 @@ impl Machine {
             _ => (Dest::Discard, Bits::JUNK, Some(Flags::JUNK)),
         };
         if let Some(flags) = flags
-            && !insn.no_cc()
+            && !word.keeps_flags
         {
             self.shared.flags = flags;
         }

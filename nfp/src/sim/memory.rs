@@ -157,6 +157,7 @@ impl Memory {
     }
 
     /// Reads the operands and overrides of a command as it issues.
+    #[inline(always)]
     pub(super) fn prepare(&self, command: Command, machine: &mut Machine) -> Result<Access, Problem> {
         let overrides = if command.indirect_ref { machine.shared.previous_result } else { Bits::ZERO };
         let overrides = overrides.defined_under(Command::heeded_overrides(overrides.value));

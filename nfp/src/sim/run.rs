@@ -7,7 +7,7 @@ use super::firmware::Firmware;
 use super::machine::Shared;
 use super::memory::Access;
 use super::{Cost, Outcome, Problem, Step};
-use crate::hazard::{Code, Landing};
+use crate::hazard::{Code, Landing, Word};
 use crate::insn::Request;
 use crate::profile::Helper;
 use crate::{Address, Command, Completion, Csr, Form, Hazard, StateTest, Trust, Wake};
@@ -28,10 +28,9 @@ pub(super) struct Stop {
 enum Sequel {
     FallThrough,
     Branch(Address),
-    /// The context swaps out until the signals are raised. A write sends its data only now.
+    /// The context swaps out until the signals are raised.
     Swap {
         signals: u16,
-        write: Option<Access>,
         resume: Option<Address>,
     },
 }
@@ -51,12 +50,14 @@ pub(super) struct Run<'a, Observer> {
     blamed: usize,
     /// Commands that the program has yet to wait for, with their signals.
     in_flight: Vec<(u8, Access)>,
+    /// A write that is waited for sends its data only after its defer slots.
+    due_write: Option<Access>,
 }
 
 impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     pub(super) fn new(code: &'a Code, trust: Trust, firmware: Firmware<'a>, observer: Observer) -> Self {
         let (cost, in_flight) = Default::default();
-        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight }
+        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight, due_write: None }
     }
 
     pub(super) fn complete(mut self) -> Result<Outcome, Stop> {
@@ -67,14 +68,16 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     }
 
     fn until_exit(&mut self) -> Result<Verdict, Problem> {
-        let mut position = 0;
+        let (words, mut position) = (&self.code.words[..], 0);
         loop {
-            while !self.code.words.get(position).ok_or(Hazard::RunsOffTheEnd)?.controls {
-                self.compute(position)?;
+            let word = words.get(position).ok_or(Hazard::RunsOffTheEnd)?;
+            if !word.controls {
+                self.compute(position, word)?;
                 position += 1;
+                continue;
             }
-            let sequel = self.control(position)?;
-            match self.follow(position, sequel)? {
+            let sequel = self.control(position, word)?;
+            match self.follow(position, word, sequel)? {
                 Next::Word(next) => position = next,
                 Next::Exit(verdict) => return Ok(verdict),
             }
@@ -82,9 +85,9 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     }
 
     #[inline]
-    fn account(&mut self, position: usize, helper: Option<Helper>, cost: Cost) {
+    fn account(&mut self, position: usize, word: &Word, helper: Option<Helper>, cost: Cost) {
         self.cost += cost;
-        let insn = self.code.words[position].insn;
+        let insn = word.insn;
         (self.observer)(&Step {
             word: position,
             insn,
@@ -96,65 +99,58 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     }
 
     #[inline]
-    fn post_modify(&mut self, position: usize) {
-        for &reg in &self.code.words[position].post_modified {
+    fn post_modify(&mut self, word: &Word) {
+        for &reg in &word.post_modified {
             self.firmware.machine.post_modify(reg);
         }
     }
 
     #[inline(always)]
-    fn compute(&mut self, position: usize) -> Result<(), Problem> {
-        let word = &self.code.words[position];
+    fn compute(&mut self, position: usize, word: &Word) -> Result<(), Problem> {
         self.blamed = position;
         self.firmware.machine.pipeline.issue(word)?;
-        self.firmware.machine.compute(&word.insn, self.trust)?;
-        if let Form::CsrRead { csr: Csr::PSEUDO_RANDOM } = word.insn.form() {
+        self.firmware.machine.compute(word, self.trust)?;
+        if let Form::CsrRead { csr: Csr::PSEUDO_RANDOM } = word.insn.as_form() {
             self.firmware.draw_random_number()?;
         }
-        self.post_modify(position);
-        self.account(position, None, Cost { instructions: 1, cycles: 1, ..Cost::default() });
+        self.post_modify(word);
+        self.account(position, word, None, Cost { instructions: 1, cycles: 1, ..Cost::default() });
         Ok(())
     }
 
     /// Issues a branch, a command or `ctx_arb`.
-    fn control(&mut self, position: usize) -> Result<Sequel, Problem> {
-        let word = &self.code.words[position];
+    fn control(&mut self, position: usize, word: &Word) -> Result<Sequel, Problem> {
         self.blamed = position;
         // Every loop has a branch, so this is the only place that needs the test.
         if self.cost.instructions > INSTRUCTION_LIMIT {
             return Err(Problem::Runaway(INSTRUCTION_LIMIT));
         }
         self.firmware.machine.pipeline.issue(word)?;
-        let sequel = match word.insn.form() {
+        let sequel = match *word.insn.as_form() {
             Form::Command(command) => self.send(command)?,
-            Form::ContextSwap { wake: Wake::All(signals), resume, .. } => {
-                Sequel::Swap { signals, write: None, resume }
-            }
-            Form::ContextSwap { wake: Wake::Voluntary, resume, .. } => {
-                Sequel::Swap { signals: 0, write: None, resume }
-            }
+            Form::ContextSwap { wake: Wake::All(signals), resume, .. } => Sequel::Swap { signals, resume },
+            Form::ContextSwap { wake: Wake::Voluntary, resume, .. } => Sequel::Swap { signals: 0, resume },
             Form::ContextSwap { .. } => return Err(Problem::NotModelled("this form of ctx_arb")),
-            form => self.decide(form)?,
+            ref form => self.decide(form)?,
         };
-        self.post_modify(position);
+        self.post_modify(word);
         Ok(sequel)
     }
 
     /// Runs the defer slots of the instruction just issued, and then what it decided.
-    fn follow(&mut self, position: usize, sequel: Sequel) -> Result<Next, Problem> {
-        let form = self.code.words[position].insn.form();
-        let lost_cycles = if let Sequel::FallThrough = sequel { 0 } else { form.lost_cycles() };
+    fn follow(&mut self, position: usize, word: &Word, sequel: Sequel) -> Result<Next, Problem> {
+        let lost_cycles = if let Sequel::FallThrough = sequel { 0 } else { word.lost_cycles };
         let cost = Cost {
             instructions: 1,
             cycles: 1 + u64::from(lost_cycles),
-            commands: matches!(form, Form::Command(_)).into(),
+            commands: matches!(word.insn.as_form(), Form::Command(_)).into(),
             waits: matches!(sequel, Sequel::Swap { signals: 1.., .. }).into(),
             helper_calls: 0,
         };
-        self.account(position, None, cost);
-        let after_slots = position + 1 + usize::from(form.defer());
+        self.account(position, word, None, cost);
+        let after_slots = position + 1 + usize::from(word.defer);
         for slot in position + 1..after_slots {
-            self.compute(slot)?;
+            self.compute(slot, &self.code.words[slot])?;
         }
         self.blamed = position;
 
@@ -165,8 +161,8 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
                 machine.pipeline.transfer(lost_cycles);
                 Some(target)
             }
-            Sequel::Swap { signals, write, resume } => {
-                if let Some(write) = write {
+            Sequel::Swap { signals, resume } => {
+                if let Some(write) = self.due_write.take() {
                     memory.perform(write, machine, world, profile)?;
                 }
                 match signals {
@@ -188,15 +184,20 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
                 Landing::Done => return self.firmware.exit().map(Next::Exit),
                 Landing::Helper(helper) => {
                     target = self.firmware.call(helper)?;
-                    self.account(branch, Some(helper), Cost { helper_calls: 1, ..Cost::default() });
+                    self.account(
+                        branch,
+                        &self.code.words[branch],
+                        Some(helper),
+                        Cost { helper_calls: 1, ..Cost::default() },
+                    );
                 }
             }
         }
     }
 
-    fn decide(&mut self, form: Form) -> Result<Sequel, Problem> {
+    fn decide(&mut self, form: &Form) -> Result<Sequel, Problem> {
         let machine = &mut *self.firmware.machine;
-        let (taken, target) = match form {
+        let (taken, target) = match *form {
             Form::Branch { condition, target, .. } => (machine.shared.flags.test(condition), target),
             Form::BranchBit { source, bit, set, target, .. } => {
                 (machine.read(source.into())?.defined_under(1 << bit).map(|bit| (bit != 0) == set), target)
@@ -242,12 +243,13 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
             return Err(Problem::Unordered);
         }
         let waits = matches!(command.completion, Completion::Wait { .. });
-        let write = (waits && !matches!(access.request, Request::Read { .. })).then_some(access);
-        if write.is_none() {
+        if waits && !matches!(access.request, Request::Read { .. }) {
+            self.due_write = Some(access);
+        } else {
             memory.perform(access, machine, world, profile)?;
         }
         Ok(match command.completion {
-            Completion::Wait { signal, .. } => Sequel::Swap { signals: 1 << signal, write, resume: None },
+            Completion::Wait { signal, .. } => Sequel::Swap { signals: 1 << signal, resume: None },
             Completion::Signal(signal) => {
                 self.in_flight.push((signal, access));
                 Sequel::FallThrough
