@@ -119,6 +119,7 @@ fn an_interrupted_apply_is_completed_by_the_next() {
     let apply = bed.stop_in_mid_update("apply rules.toml");
     drop(apply);
     let (added, removed) = pending(&bed);
+    assert!(added > 0);
     assert!(bed.xdpfit("apply rules.toml").succeeds().contains(&format!("{added} added, {removed} removed")));
     assert_eq!(pending(&bed), (0, 0));
 }

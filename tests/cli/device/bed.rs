@@ -116,14 +116,24 @@ impl Bed {
         self.folder.file("rules.toml", RULES.replace("tcp/23", "tcp/22"));
         self.folder.file("blocklist.txt", address_list(0, LONG_LIST));
         let filter = self.lab.server.enter(|| Filter::open(&Interface::find("server0")?)).unwrap().unwrap();
-        let (before, apply) = (filter.rules().unwrap(), self.start(arguments));
+        self.folder.file("nothing.toml", "[block]");
         let started = Instant::now();
-        while filter.rules().unwrap() == before {
-            assert!(started.elapsed() < PATIENCE);
-            thread::sleep(Duration::from_millis(2));
+        loop {
+            let (before, apply) = (filter.rules().unwrap(), self.start(arguments));
+            while filter.rules().unwrap() == before {
+                assert!(started.elapsed() < PATIENCE);
+                thread::sleep(Duration::from_millis(2));
+            }
+            apply.signal("STOP");
+            // A batch that the kernel has begun is finished first.
+            thread::sleep(Duration::from_millis(200));
+            if filter.rules().unwrap().len() < LONG_LIST as usize {
+                return apply;
+            }
+            // The signal came too late.
+            drop(apply);
+            self.xdpfit("apply nothing.toml").succeeds();
         }
-        apply.signal("STOP");
-        apply
     }
 
     /// The one attached program.
