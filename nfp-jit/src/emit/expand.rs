@@ -201,16 +201,7 @@ impl Expander<'_> {
     fn extract(&mut self, dest: Dest, bytes: u8, mut source: Operand, shift: Shift) -> Emitted {
         // Local memory cannot be both operands, but it can have zeros merged into it.
         if matches!(dest, Dest::Reg(word @ Reg::Lm(..)) if source == word.into()) && shift == Shift::NONE {
-            let (bytes, source) = (!bytes & 0xf, Operand::Imm(0));
-            self.out.push(Insn::new(Form::LoadField {
-                dest,
-                bytes,
-                source,
-                shift,
-                clear: false,
-                load_cc: false,
-            })?);
-            return Ok(());
+            return self.merge_bytes(dest, !bytes & 0xf, Operand::Imm(0), shift);
         }
         let free_bank = source.bank().map_or(Bank::A, Bank::other);
         let (dest, load_cc) = match dest {
@@ -235,14 +226,12 @@ impl Expander<'_> {
             (Place::Both(_), Operand::Reg(Reg::Gpr(gpr))) => Dest::Both(gpr),
             _ => Builder::dest(into),
         };
-        self.out.push(Insn::new(Form::LoadField {
-            dest,
-            bytes,
-            source,
-            shift,
-            clear: false,
-            load_cc: false,
-        })?);
+        self.merge_bytes(dest, bytes, source, shift)
+    }
+
+    fn merge_bytes(&mut self, dest: Dest, bytes: u8, source: Operand, shift: Shift) -> Emitted {
+        let form = Form::LoadField { dest, bytes, source, shift, clear: false, load_cc: false };
+        self.out.push(Insn::new(form)?);
         Ok(())
     }
 
