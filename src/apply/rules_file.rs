@@ -15,6 +15,9 @@ use crate::common::input::read_text;
 
 const VERSION: u32 = 1;
 
+/// How many addresses are parsed at once, and so how far past its first fault a long file is read.
+const PARSE_BATCH: usize = 1 << 17;
+
 /// How many characters of a faulty entry are quoted.
 const MAX_QUOTED: usize = 60;
 
@@ -60,9 +63,9 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
         .ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
 
     let mut rules = Rules::default();
-    let addresses: Vec<_> =
-        addresses.iter().map(|entry| (entry.span(), entry.get_ref().as_str().unwrap_or_default())).collect();
-    add_addresses(&mut rules, &addresses).map_err(|(span, error)| at(span, &error))?;
+    let addresses =
+        addresses.iter().map(|entry| (entry.span(), entry.get_ref().as_str().unwrap_or_default()));
+    add_addresses(&mut rules, addresses).map_err(|(span, error)| at(span, &error))?;
     let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {
         entries.iter().try_for_each(|entry| {
             let added = parse(entry.get_ref()).and_then(|rule| Ok(rules.insert(rule)?));
@@ -100,20 +103,26 @@ fn add_list(rules: &mut Rules, text: &str) -> Result<(), (usize, Error)> {
     let lines = text.lines().flat_map(|line| line.split('\r'));
     let entries = lines
         .map(|line| line[..line.bytes().position(|byte| b"#;".contains(&byte)).unwrap_or(line.len())].trim());
-    add_addresses(rules, &Vec::from_iter((1..).zip(entries).filter(|(_, entry)| !entry.is_empty())))
+    add_addresses(rules, (1..).zip(entries).filter(|(_, entry)| !entry.is_empty()))
 }
 
 /// Adds addresses that each have a place in a file. An error comes with the place of the first fault.
-fn add_addresses<Place: Clone + Sync>(
+fn add_addresses<'a, Place: Sync>(
     rules: &mut Rules,
-    entries: &[(Place, &str)],
+    mut entries: impl Iterator<Item = (Place, &'a str)>,
 ) -> Result<(), (Place, Error)> {
-    let parsed: Vec<_> =
-        entries.par_iter().with_min_len(4096).map(|(_, entry)| Rule::address(entry)).collect();
-    rules.reserve(entries.len());
-    entries.iter().zip(parsed).try_for_each(|((place, entry), rule)| {
-        rule.and_then(|rule| rules.insert(rule)).map_err(|error| (place.clone(), quote(entry, error)))
-    })
+    loop {
+        let batch: Vec<_> = entries.by_ref().take(PARSE_BATCH).collect();
+        if batch.is_empty() {
+            return Ok(());
+        }
+        let parsed: Vec<_> =
+            batch.par_iter().with_min_len(4096).map(|(_, entry)| Rule::address(entry)).collect();
+        rules.reserve(batch.len());
+        for ((place, entry), rule) in batch.into_iter().zip(parsed) {
+            rule.and_then(|rule| rules.insert(rule)).map_err(|error| (place, quote(entry, error)))?;
+        }
+    }
 }
 
 fn hex_signature(text: &str) -> Result<Rule> {
