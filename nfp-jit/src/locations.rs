@@ -14,7 +14,7 @@ use crate::ir::{Graph, Site, Value};
 use crate::lift::Origin;
 use crate::mir::{Input, Place};
 use crate::opt::promote::{OBSERVED, Observation};
-use crate::opt::sweep;
+use crate::opt::sweep::Incoming;
 use crate::select::Exact;
 
 /// Where one half of a BPF register is.
@@ -71,7 +71,7 @@ impl Tracker {
         site: Site,
         moment: Moment,
     ) -> Option<StateId> {
-        let locate = |value: Option<Value>| match exact[graph.resolve(value?)]? {
+        let locate = |value: Option<Value>| match exact[graph.heir(value?)?]? {
             Input::Value(value) if allocation.liveness.life(value).contains(moment.input()) => {
                 allocation.places[value].map(Input::Fixed)
             }
@@ -101,12 +101,12 @@ impl Tracker {
 /// an unmarked high half may have been stored there.
 fn tainted(graph: &Graph) -> SecondaryMap<Value, bool> {
     use crate::ir::Op;
-    let incoming = sweep::incoming(graph);
+    let incoming = Incoming::new(graph);
     let mut users: SecondaryMap<Value, Vec<Value>> = SecondaryMap::new();
     let mut pending = Vec::new();
     for (value, node) in graph.nodes.iter() {
         if node.op.is_pure() || node.op == Op::Param {
-            incoming.get(&value).unwrap_or(&node.args).iter().for_each(|&arg| users[arg].push(value));
+            incoming.inputs(graph, value).iter().for_each(|&arg| users[arg].push(value));
         } else if matches!(node.op, Op::Undefined | Op::Fetched | Op::LocalLoad(_) | Op::IndexedLoad) {
             pending.push(value);
         }

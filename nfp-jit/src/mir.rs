@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use cranelift_entity::PrimaryMap;
+use cranelift_entity::{EntityRef, PrimaryMap};
 use smallvec::SmallVec;
 use xdpfit_nfp::{AluOp, Amount, Gpr, MulWidth, Shift, ShiftOp, abi};
 
@@ -314,7 +314,15 @@ pub(crate) struct Program {
 }
 
 impl Program {
+    /// One more than the greatest value.
+    pub(crate) fn value_count(&self) -> usize {
+        let defined = |data: &BlockData| {
+            data.body.iter().flat_map(|inst| &inst.results).chain(&data.params).max().copied()
+        };
+        self.blocks.values().filter_map(defined).max().map_or(0, |value| value.index() + 1)
+    }
+
     pub(crate) fn flow(&self) -> Flow {
-        Flow::new(self.blocks.len(), |block| self.blocks[block].end.successors())
+        Flow::new(self.blocks.values().map(|data| data.end.successors()))
     }
 }

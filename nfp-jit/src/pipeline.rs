@@ -195,6 +195,7 @@ impl Passes<'_> {
         let keep = if self.options.runs(Pass::Simplify) { Keep::Effects } else { Keep::Instructions };
         if !self.is_swept {
             self.run("sweeping", |graph| sweep::run(graph, keep))?;
+            self.run("renumbering", Graph::renumber_if_sparse)?;
         }
         self.is_swept = true;
         Ok(())

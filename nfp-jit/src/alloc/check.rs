@@ -6,9 +6,10 @@
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::analysis::Flow;
-use crate::ir::{Block, ENTRY, Value};
+use crate::ir::{Block, ENTRY, Value, table};
 use crate::mir::{End, Inst, Place, Program};
 
 type Places = SecondaryMap<Value, Option<Place>>;
@@ -16,14 +17,20 @@ type State = FxHashMap<Place, Value>;
 
 pub(crate) fn run(program: &Program, flow: &Flow, places: &Places) -> Result<(), String> {
     let checker = Checker { program, places };
-    let mut states: SecondaryMap<Block, Option<State>> = SecondaryMap::new();
+    let mut states: SecondaryMap<Block, Option<State>> = table(program.blocks.len());
     states[ENTRY] = Some(State::default());
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for &block in flow.order() {
-            let state = checker.run_block(block, states[block].clone().unwrap_or_default())?;
+            // A block that comes after all of its predecessors gets its state anew in each round.
+            let is_kept = block == ENTRY || flow.is_cycle_entry(block);
+            let state = if is_kept { states[block].clone() } else { states[block].take() };
+            let state = checker.run_block(block, state.unwrap_or_default())?;
             for next in program.blocks[block].end.successors() {
-                let known = states[next].get_or_insert_with(|| state.clone());
+                let Some(known) = &mut states[next] else {
+                    states[next] = Some(state.clone());
+                    continue;
+                };
                 let size = known.len();
                 known.retain(|place, value| state.get(place) == Some(value));
                 changed |= known.len() < size && flow.rank(next) <= flow.rank(block);
@@ -98,7 +105,7 @@ impl Checker<'_> {
         values: impl Iterator<Item = (Value, Option<Place>)>,
         state: &mut State,
     ) -> Result<(), String> {
-        let mut written = Vec::new();
+        let mut written = SmallVec::<[Place; 4]>::new();
         for (value, arrival) in values {
             let Some(place) = self.places[value] else { continue };
             let is_writable = match place {

@@ -9,7 +9,7 @@ use cranelift_entity::SecondaryMap;
 use smallvec::SmallVec;
 
 use crate::analysis::Flow;
-use crate::ir::{Block, Value};
+use crate::ir::{Block, Value, table};
 use crate::mir::Program;
 
 /// The time of one instruction. It reads most inputs, may write its first result, reads the remaining
@@ -96,8 +96,8 @@ pub(crate) struct Liveness {
 
 impl Liveness {
     pub(super) fn new(program: &Program, flow: &Flow) -> Self {
-        let mut liveness = Self { blocks: SecondaryMap::new(), lives: SecondaryMap::new() };
-        let mut definitions: SecondaryMap<Value, Option<(Block, u32)>> = SecondaryMap::new();
+        let mut liveness = Self { blocks: table(program.blocks.len()), lives: table(program.value_count()) };
+        let mut definitions: SecondaryMap<Value, Option<(Block, u32)>> = table(liveness.value_count());
         let mut uses: Vec<(Value, Block, u32)> = Vec::new();
         let mut start = 0;
         for &block in flow.order() {
@@ -126,7 +126,7 @@ impl Liveness {
 
         uses.sort_by_key(|&(value, ..)| value);
         // The value for which each block's predecessors have been searched.
-        let mut searched: SecondaryMap<Block, Option<Value>> = SecondaryMap::new();
+        let mut searched: SecondaryMap<Block, Option<Value>> = table(program.blocks.len());
         let mut pending = Vec::new();
         for (value, block, time) in uses {
             pending.push((block, time + 1));
@@ -145,6 +145,10 @@ impl Liveness {
     /// The time of a block's instruction, or of its end.
     pub(crate) fn moment(&self, block: Block, index: usize) -> Moment {
         Moment(self.blocks[block].0 + Moment::STEPS * (index as u32 + 1))
+    }
+
+    pub(super) fn value_count(&self) -> usize {
+        self.lives.iter().len()
     }
 
     pub(crate) fn life(&self, value: Value) -> &Life {

@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 use xdpfit_nfp::abi;
 
 use crate::analysis::Flow;
-use crate::ir::Value;
+use crate::ir::{Value, table};
 use crate::mir::{End, Input, Kind, Place, Program, RESTRICTED_WINDOW, WINDOW};
 pub(crate) use live::{Life, Liveness, Moment};
 
@@ -40,15 +40,15 @@ pub(crate) fn run(program: &mut Program, flow: &Flow, in_place: bool) -> Allocat
     let liveness = Liveness::new(program, flow);
     choose_transfer_registers(program, flow, &liveness);
     let mut allocator = Allocator {
-        webs: SecondaryMap::new(),
-        leaders: SecondaryMap::new(),
+        webs: table(liveness.value_count()),
+        leaders: table(liveness.value_count()),
         lanes: FxHashMap::default(),
-        places: SecondaryMap::new(),
+        places: table(liveness.value_count()),
     };
     let copies = allocator.survey(program, flow, &liveness);
     allocator.coalesce(copies);
     let local_words = allocator.assign(program, in_place);
-    let mut places = SecondaryMap::new();
+    let mut places = table(liveness.value_count());
     for value in allocator.webs.keys() {
         places[value] = allocator.places[allocator.leader(value)];
     }

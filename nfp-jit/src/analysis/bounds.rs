@@ -73,7 +73,7 @@ impl Bounds {
 
     /// The bounds of an operation's result.
     pub(crate) fn of(op: &Op, args: &[Self]) -> Self {
-        if args.iter().all(|arg| arg.min == arg.max) {
+        if args.iter().all(|arg| arg.min == arg.max) && (op.is_pure() || matches!(op, Op::Const(_))) {
             let numbers: smallvec::SmallVec<[u32; 4]> = args.iter().map(|arg| arg.min).collect();
             if let Some(number) = op.evaluate(&numbers) {
                 return Self::exactly(number);

@@ -3,51 +3,65 @@
 //! Dominators are found by the iteration of Cooper, Harvey and Kennedy. BPF allows loops with several
 //! entries, so "a later block jumps here" and "this block heads a natural loop" are kept apart.
 
-use cranelift_entity::SecondaryMap;
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use cranelift_entity::{PrimaryMap, SecondaryMap};
 use smallvec::SmallVec;
 
 use crate::ir::{Block, ENTRY, table};
 
 pub(crate) type Blocks = SmallVec<[Block; 2]>;
 
-#[derive(Clone, Default)]
+const UNREACHABLE: u32 = u32::MAX;
+
 struct Place {
-    /// Position in reverse postorder, if reachable.
-    rank: Option<u32>,
-    successors: Blocks,
-    /// One entry for each edge, in reverse postorder.
-    predecessors: Blocks,
-    dominator: Option<Block>,
-    /// Position in the dominator tree's preorder, and the size of the subtree there.
-    tree_start: u32,
-    tree_size: u32,
-    /// The header of the innermost natural loop around the block, or that it heads.
-    innermost_loop: Option<Block>,
-    /// For a header, the header of the next loop outward.
-    outer_loop: Option<Block>,
-    loop_depth: u32,
+    /// Position in reverse postorder.
+    rank: u32,
+    /// Parts of [`Flow::neighbours`]. There is a predecessor for each edge, in reverse postorder.
+    successors: Range<u32>,
+    predecessors: Range<u32>,
 }
 
 pub(crate) struct Flow {
     order: Vec<Block>,
-    tree_order: Vec<Block>,
-    places: SecondaryMap<Block, Place>,
+    places: PrimaryMap<Block, Place>,
+    neighbours: Vec<Block>,
+    /// Many passes need neither of these.
+    tree: OnceCell<Tree>,
+    nests: OnceCell<SecondaryMap<Block, Nest>>,
+}
+
+/// The dominator tree.
+struct Tree {
+    parents: SecondaryMap<Block, Option<Block>>,
+    preorder: Vec<Block>,
+    /// Each block's position in that order, and the size of its subtree.
+    spans: SecondaryMap<Block, (u32, u32)>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Nest {
+    /// The header of the innermost natural loop around the block, or that it heads.
+    innermost: Option<Block>,
+    /// For a header, the header of the next loop outward.
+    outer: Option<Block>,
 }
 
 impl Flow {
-    pub(crate) fn new(block_count: usize, successors: impl Fn(Block) -> Blocks) -> Self {
-        let order = reverse_postorder(block_count, &successors);
-        let mut places: SecondaryMap<Block, Place> = table(block_count);
-        for (rank, &block) in order.iter().enumerate() {
-            places[block].rank = Some(rank as u32);
-            let successors = successors(block);
-            successors.iter().for_each(|&successor| places[successor].predecessors.push(block));
-            places[block].successors = successors;
-        }
-        let mut flow = Self { tree_order: order.clone(), order, places };
-        flow.find_dominators();
-        flow.number_tree();
-        flow.find_loops();
+    /// Takes the successors of each block in turn.
+    pub(crate) fn new(blocks: impl ExactSizeIterator<Item = impl IntoIterator<Item = Block>>) -> Self {
+        let mut neighbours = Vec::with_capacity(4 * blocks.len());
+        let places = blocks.map(|successors| {
+            let start = neighbours.len() as u32;
+            successors.into_iter().for_each(|block| neighbours.push(block));
+            Place { rank: UNREACHABLE, successors: start..neighbours.len() as u32, predecessors: 0..0 }
+        });
+        let places = places.collect();
+        let mut flow =
+            Self { order: Vec::new(), places, neighbours, tree: OnceCell::new(), nests: OnceCell::new() };
+        flow.find_order();
+        flow.find_predecessors();
         flow
     }
 
@@ -58,40 +72,37 @@ impl Flow {
 
     /// The same blocks in a preorder of the dominator tree, with siblings in reverse postorder.
     pub(crate) fn tree_order(&self) -> &[Block] {
-        &self.tree_order
+        &self.tree().preorder
     }
 
     pub(crate) fn is_reachable(&self, block: Block) -> bool {
-        self.places[block].rank.is_some()
+        self.rank(block) != UNREACHABLE
     }
 
     pub(crate) fn rank(&self, block: Block) -> u32 {
-        self.places[block].rank.unwrap_or(u32::MAX)
+        self.places.get(block).map_or(UNREACHABLE, |place| place.rank)
     }
 
     pub(crate) fn successors(&self, block: Block) -> impl Iterator<Item = Block> {
-        self.places[block].successors.iter().copied()
+        self.places.get(block).map_or(&[][..], |place| self.part(&place.successors)).iter().copied()
     }
 
     pub(crate) fn predecessors(&self, block: Block) -> &[Block] {
-        &self.places[block].predecessors
+        self.places.get(block).map_or(&[], |place| self.part(&place.predecessors))
+    }
+
+    fn part(&self, range: &Range<u32>) -> &[Block] {
+        &self.neighbours[range.start as usize..range.end as usize]
     }
 
     pub(crate) fn dominator(&self, block: Block) -> Option<Block> {
-        self.places[block].dominator.filter(|_| block != ENTRY)
+        self.tree().parents[block]
     }
 
     pub(crate) fn dominates(&self, above: Block, below: Block) -> bool {
-        let above = &self.places[above];
-        self.places[below].tree_start.wrapping_sub(above.tree_start) < above.tree_size
-    }
-
-    pub(crate) fn common_dominator(&self, mut a: Block, mut b: Block) -> Block {
-        while a != b {
-            let later = if self.rank(a) > self.rank(b) { &mut a } else { &mut b };
-            *later = self.places[*later].dominator.unwrap_or(ENTRY);
-        }
-        a
+        let spans = &self.tree().spans;
+        let (start, size) = spans[above];
+        spans[below].0.wrapping_sub(start) < size
     }
 
     /// Whether an edge leads here from this block itself or a later one. Every cycle has such a block.
@@ -107,89 +118,125 @@ impl Flow {
 
     /// The headers of the natural loops that hold the block, innermost first.
     pub(crate) fn loops(&self, block: Block) -> impl Iterator<Item = Block> {
-        std::iter::successors(self.places[block].innermost_loop, |&header| self.places[header].outer_loop)
+        loops_around(self.nests.get_or_init(|| self.find_loops()), block)
     }
 
     pub(crate) fn loop_depth(&self, block: Block) -> u32 {
-        self.places[block].loop_depth
+        self.loops(block).count() as u32
     }
 
-    fn find_dominators(&mut self) {
-        self.places[ENTRY].dominator = Some(ENTRY);
+    fn find_order(&mut self) {
+        self.order.reserve(self.places.len());
+        let mut path = Vec::with_capacity(self.places.len());
+        path.push((ENTRY, self.places[ENTRY].successors.clone()));
+        self.places[ENTRY].rank = 0;
+        while let Some((block, rest)) = path.last_mut() {
+            match rest.next().map(|at| self.neighbours[at as usize]) {
+                Some(next) if std::mem::take(&mut self.places[next].rank) != UNREACHABLE => {}
+                Some(next) => path.push((next, self.places[next].successors.clone())),
+                None => {
+                    self.order.push(*block);
+                    path.pop();
+                }
+            }
+        }
+        self.order.reverse();
+        self.order.iter().zip(0..).for_each(|(&block, rank)| self.places[block].rank = rank);
+    }
+
+    fn find_predecessors(&mut self) {
+        let mut counts: SecondaryMap<Block, u32> = table(self.places.len());
+        self.order.iter().flat_map(|&block| self.successors(block)).for_each(|to| counts[to] += 1);
+        let mut end = self.neighbours.len() as u32;
+        for (block, place) in self.places.iter_mut() {
+            place.predecessors = end..end;
+            end += counts[block];
+        }
+        self.neighbours.resize(end as usize, ENTRY);
+        for &block in &self.order {
+            for at in self.places[block].successors.clone() {
+                let filled = &mut self.places[self.neighbours[at as usize]].predecessors;
+                self.neighbours[filled.end as usize] = block;
+                filled.end += 1;
+            }
+        }
+    }
+
+    fn tree(&self) -> &Tree {
+        self.tree.get_or_init(|| self.number_tree(self.find_dominators()))
+    }
+
+    fn find_dominators(&self) -> SecondaryMap<Block, Option<Block>> {
+        let mut parents: SecondaryMap<Block, Option<Block>> = table(self.places.len());
+        let has_cycle = self.order.iter().any(|&block| self.is_cycle_entry(block));
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for &block in &self.order[1..] {
                 // Latest first: the answer then only climbs, which keeps a shared exit block linear.
                 let known = self.predecessors(block).iter().rev().copied();
-                let known = known.filter(|&from| self.places[from].dominator.is_some());
-                let dominator = known.reduce(|a, b| self.common_dominator(a, b));
-                changed |= std::mem::replace(&mut self.places[block].dominator, dominator) != dominator;
+                let known = known.filter(|&from| from == ENTRY || parents[from].is_some());
+                let parent = known.reduce(|mut a, mut b| {
+                    while a != b {
+                        let later = if self.rank(a) > self.rank(b) { &mut a } else { &mut b };
+                        *later = parents[*later].unwrap_or(ENTRY);
+                    }
+                    a
+                });
+                changed |= std::mem::replace(&mut parents[block], parent) != parent && has_cycle;
             }
         }
+        parents
     }
 
-    fn number_tree(&mut self) {
+    fn number_tree(&self, parents: SecondaryMap<Block, Option<Block>>) -> Tree {
+        let mut spans: SecondaryMap<Block, (u32, u32)> = table(self.places.len());
         for &block in self.order.iter().rev() {
-            self.places[block].tree_size += 1;
-            if let Some(parent) = self.dominator(block) {
-                self.places[parent].tree_size += self.places[block].tree_size;
+            spans[block].1 += 1;
+            if let Some(parent) = parents[block] {
+                spans[parent].1 += spans[block].1;
             }
         }
-        let mut next_child: SecondaryMap<Block, u32> = table(self.places.iter().len());
+        let mut preorder = self.order.clone();
+        let mut next_child: SecondaryMap<Block, u32> = table(self.places.len());
         for &block in &self.order {
-            if let Some(parent) = self.dominator(block) {
-                self.places[block].tree_start = next_child[parent];
-                next_child[parent] += self.places[block].tree_size;
+            if let Some(parent) = parents[block] {
+                spans[block].0 = next_child[parent];
+                next_child[parent] += spans[block].1;
             }
-            next_child[block] = self.places[block].tree_start + 1;
-            self.tree_order[self.places[block].tree_start as usize] = block;
+            next_child[block] = spans[block].0 + 1;
+            preorder[spans[block].0 as usize] = block;
         }
+        Tree { parents, preorder, spans }
     }
 
-    fn find_loops(&mut self) {
+    fn find_loops(&self) -> SecondaryMap<Block, Nest> {
+        let mut nests: SecondaryMap<Block, Nest> = SecondaryMap::new();
         // Inner headers come later in the order, so they claim their blocks first.
-        for &header in self.order.iter().rev() {
+        for &header in self.order.iter().rev().filter(|&&block| self.is_cycle_entry(block)) {
             let latches = self.predecessors(header).iter().filter(|&&from| self.dominates(header, from));
             let mut pending: Vec<Block> = latches.copied().collect();
             if !pending.is_empty() {
-                self.places[header].innermost_loop = Some(header);
+                nests[header].innermost = Some(header);
             }
             while let Some(block) = pending.pop() {
-                let joined = match self.loops(block).last() {
+                let joined = match loops_around(&nests, block).last() {
                     Some(outermost) if outermost == header => continue,
                     Some(inner) => {
-                        self.places[inner].outer_loop = Some(header);
+                        nests[inner].outer = Some(header);
                         inner
                     }
                     None => {
-                        self.places[block].innermost_loop = Some(header);
+                        nests[block].innermost = Some(header);
                         block
                     }
                 };
                 pending.extend(self.predecessors(joined));
             }
         }
-        for &block in &self.order {
-            self.places[block].loop_depth = self.loops(block).count() as u32;
-        }
+        nests
     }
 }
 
-fn reverse_postorder(block_count: usize, successors: impl Fn(Block) -> Blocks) -> Vec<Block> {
-    let mut seen: SecondaryMap<Block, bool> = table(block_count);
-    let mut order = Vec::with_capacity(block_count);
-    let mut path = vec![(ENTRY, successors(ENTRY).into_iter())];
-    seen[ENTRY] = true;
-    while let Some((block, rest)) = path.last_mut() {
-        match rest.next() {
-            Some(next) if std::mem::replace(&mut seen[next], true) => {}
-            Some(next) => path.push((next, successors(next).into_iter())),
-            None => {
-                order.push(*block);
-                path.pop();
-            }
-        }
-    }
-    order.reverse();
-    order
+fn loops_around(nests: &SecondaryMap<Block, Nest>, block: Block) -> impl Iterator<Item = Block> {
+    std::iter::successors(nests[block].innermost, |&header| nests[header].outer)
 }

@@ -5,8 +5,10 @@
 //! repeating the walk from the optimistic end and widening to the constants that the loop compares
 //! with; this is what shows that a 64-bit counter never leaves its low half.
 
+use std::mem::{Discriminant, discriminant};
+
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::{Bounds, Flow};
@@ -14,6 +16,13 @@ use crate::ir::{Block, ENTRY, End, Graph, Node, Op, Value, table};
 
 /// After this many walks, whatever still changes in a loop is unknown.
 const MAX_WALKS: u32 = 12;
+
+/// A comparison's node, in a form that is quick to copy and to hash.
+type Comparison = (Discriminant<Op>, [Value; 4]);
+
+fn comparison(test: &Node) -> Comparison {
+    (discriminant(&test.op), std::array::from_fn(|at| test.args.get(at).copied().unwrap_or(Graph::UNDEFINED)))
+}
 
 /// A point to which [`Scope::forget`] returns.
 #[derive(Clone, Copy)]
@@ -26,7 +35,7 @@ pub(crate) struct Scope<'a> {
     incoming: SecondaryMap<Value, Option<Bounds>>,
     reached: SecondaryMap<Block, bool>,
     /// Comparisons whose outcome is known in the blocks that a block dominates.
-    outcomes: FxHashMap<Node, (bool, Block)>,
+    outcomes: FxHashMap<Comparison, (bool, Block)>,
     undo: Vec<(Value, Bounds)>,
     path: Vec<(Block, Mark)>,
 }
@@ -38,11 +47,11 @@ impl<'a> Scope<'a> {
         let mut scope = Self {
             flow,
             bounds: table(graph.nodes.len()),
-            incoming: SecondaryMap::new(),
+            incoming: table(graph.nodes.len()),
             reached: table(graph.blocks.len()),
-            outcomes: FxHashMap::default(),
-            undo: Vec::new(),
-            path: Vec::new(),
+            outcomes: FxHashMap::with_capacity_and_hasher(flow.order().len(), FxBuildHasher),
+            undo: Vec::with_capacity(graph.blocks.len()),
+            path: Vec::with_capacity(graph.blocks.len()),
         };
         scope.settle_loops(graph);
         scope
@@ -51,7 +60,7 @@ impl<'a> Scope<'a> {
     /// The whole walk, for a caller that only looks. `visit` sees each instruction once it is defined.
     pub(crate) fn walk(&mut self, graph: &Graph, mut visit: impl FnMut(&Self, Value)) {
         for &block in self.flow.tree_order() {
-            self.enter(graph, block);
+            self.descend(graph, block);
             for &value in &graph.blocks[block].body {
                 self.define(graph, value);
                 visit(self, value);
@@ -67,31 +76,48 @@ impl<'a> Scope<'a> {
     }
 
     pub(crate) fn evaluate(&self, graph: &Graph, node: &Node) -> Bounds {
-        let args: SmallVec<[Bounds; 4]> = node.args.iter().map(|&arg| self.bounds(graph, arg)).collect();
-        Bounds::of(&node.op, &args)
+        let bounds = |arg: Value| self.bounds(graph, arg);
+        match node.args[..] {
+            [] => Bounds::of(&node.op, &[]),
+            [a] => Bounds::of(&node.op, &[bounds(a)]),
+            [a, b] => Bounds::of(&node.op, &[bounds(a), bounds(b)]),
+            _ => Bounds::of(&node.op, &node.args.iter().copied().map(bounds).collect::<SmallVec<[_; 4]>>()),
+        }
     }
 
     /// The outcome of a comparison here, if it is certain.
     pub(crate) fn decide(&self, graph: &Graph, test: &Node) -> Option<bool> {
         let here = self.path.last().map_or(ENTRY, |&(block, _)| block);
-        let repeated = self.outcomes.get(test).filter(|&&(_, since)| self.flow.dominates(since, here));
+        let repeated =
+            self.outcomes.get(&comparison(test)).filter(|&&(_, since)| self.flow.dominates(since, here));
         repeated
             .map(|&(holds, _)| holds)
             .or_else(|| self.evaluate(graph, test).constant().map(|bit| bit == 1))
     }
 
     pub(crate) fn enter(&mut self, graph: &Graph, block: Block) {
+        self.descend(graph, block);
+        if let Some((test, holds)) = self.condition(graph, block) {
+            self.outcomes.insert(comparison(test), (holds, block));
+        }
+    }
+
+    /// The comparison that alone leads to `block`, and its outcome there.
+    fn condition<'g>(&self, graph: &'g Graph, block: Block) -> Option<(&'g Node, bool)> {
+        let &[from] = self.flow.predecessors(block) else { return None };
+        let End::Branch { test, edges } = &graph.blocks[from].end else { return None };
+        Some((test, edges[0].to == block))
+    }
+
+    /// [`Self::enter`], for a caller that will not ask [`Self::decide`].
+    pub(crate) fn descend(&mut self, graph: &Graph, block: Block) {
         while let Some((_, mark)) = self.path.pop_if(|(above, _)| Some(*above) != self.flow.dominator(block))
         {
             self.forget(mark);
         }
         self.path.push((block, self.mark()));
-        if let &[from] = self.flow.predecessors(block)
-            && let End::Branch { test, edges } = &graph.blocks[from].end
-        {
-            let holds = edges[0].to == block;
+        if let Some((test, holds)) = self.condition(graph, block) {
             self.assume(graph, test, holds);
-            self.outcomes.insert(test.clone(), (holds, block));
         }
         for &param in &graph.blocks[block].params {
             self.bounds[param] = self.incoming[param].unwrap_or_default();

@@ -13,7 +13,7 @@ mod word;
 use cranelift_entity::PrimaryMap;
 use xdpfit_nfp::{Insn, Reg};
 
-use crate::analysis::{Blocks, Flow};
+use crate::analysis::Flow;
 use crate::ir::{Block, Site};
 pub(crate) use copies::run as remove_repeated_copies;
 pub(crate) use indexes::run as cover_index_writes;
@@ -105,9 +105,9 @@ pub(crate) struct Code {
 
 impl Code {
     fn flow(&self) -> Flow {
-        Flow::new(self.blocks.len(), |block| {
-            self.blocks[block].end.targets().iter().filter_map(|target| target.block()).collect::<Blocks>()
-        })
+        Flow::new(
+            self.blocks.values().map(|data| data.end.targets().iter().filter_map(|target| target.block())),
+        )
     }
 
     /// Sends edges past the blocks that only jump, and drops branches whose targets then agree.

@@ -19,7 +19,7 @@ pub(crate) struct Term {
 }
 
 /// Terms with disjoint masks, then an exclusive or with `flip`.
-#[derive(Clone, PartialEq, Eq, Debug, Default)]
+#[derive(PartialEq, Eq, Debug, Default)]
 pub(crate) struct Fields {
     /// Sorted, with no empty mask and no two that share a source and a rotation.
     terms: SmallVec<[Term; 4]>,
@@ -27,11 +27,24 @@ pub(crate) struct Fields {
 }
 
 /// [`Fields`] without its sources, which are a node's operands.
-#[derive(Clone, PartialEq, Eq, Hash, Debug)]
+#[derive(PartialEq, Eq, Hash, Debug)]
 pub(crate) struct Shape {
     /// The rotation and mask of each operand.
     pub(crate) parts: SmallVec<[(u32, u32); 2]>,
     pub(crate) flip: u32,
+}
+
+// These are for speed, as for `Node`.
+impl Clone for Fields {
+    fn clone(&self) -> Self {
+        Self { terms: SmallVec::from_slice(&self.terms), flip: self.flip }
+    }
+}
+
+impl Clone for Shape {
+    fn clone(&self) -> Self {
+        Self { parts: SmallVec::from_slice(&self.parts), flip: self.flip }
+    }
 }
 
 impl Shape {
@@ -47,7 +60,14 @@ impl Fields {
     }
 
     pub(crate) fn of(source: Value) -> Self {
-        Self { terms: smallvec::smallvec![Term { source, rotate: 0, mask: u32::MAX }], flip: 0 }
+        Self::from_terms([Term { source, rotate: 0, mask: u32::MAX }])
+    }
+
+    /// The union of terms that cover different bits.
+    pub(crate) fn from_terms(terms: impl IntoIterator<Item = Term>) -> Self {
+        let mut fields = Self::default();
+        terms.into_iter().for_each(|term| fields.terms.push(term));
+        fields.normalized()
     }
 
     /// What a node computes, if it is a constant or has this form.
@@ -56,8 +76,8 @@ impl Fields {
             Op::Const(number) => Some(Self::constant(*number)),
             Op::Fields(shape) => {
                 let parts = shape.parts.iter().zip(&node.args);
-                let terms = parts.map(|(&(rotate, mask), &source)| Term { source, rotate, mask }).collect();
-                Some(Self { terms, flip: shape.flip }.normalized())
+                let terms = parts.map(|(&(rotate, mask), &source)| Term { source, rotate, mask });
+                Some(Self::from_terms(terms).xor(shape.flip))
             }
             _ => None,
         }
@@ -141,7 +161,7 @@ impl Fields {
     /// The union with fields that cover other bits.
     pub(crate) fn join(mut self, other: Self) -> Self {
         debug_assert_eq!(self.covered() & other.covered(), 0);
-        self.terms.extend(other.terms);
+        other.terms.iter().for_each(|&term| self.terms.push(term));
         self.flip ^= other.flip;
         self.normalized()
     }
@@ -152,9 +172,13 @@ impl Fields {
         for term in &self.terms {
             match meaning(term.source) {
                 Some(inner) => {
-                    let inner = inner.rotate_right(term.rotate).and(term.mask);
-                    result.terms.extend(inner.terms);
-                    result.flip ^= inner.flip;
+                    for &Term { source, rotate, mask } in &inner.terms {
+                        let mask = mask.rotate_right(term.rotate) & term.mask;
+                        if mask != 0 {
+                            result.terms.push(Term { source, rotate: (rotate + term.rotate) % 32, mask });
+                        }
+                    }
+                    result.flip ^= inner.flip.rotate_right(term.rotate) & term.mask;
                 }
                 None => result.terms.push(*term),
             }
@@ -169,17 +193,22 @@ impl Fields {
         self
     }
 
+    #[inline]
     fn normalized(mut self) -> Self {
-        if self.terms.len() > 1 {
-            self.terms.sort_unstable_by_key(|term| (term.source, term.rotate));
-            self.terms.dedup_by(|next, kept| {
-                let same = (next.source, next.rotate) == (kept.source, kept.rotate);
-                if same {
-                    kept.mask |= next.mask;
-                }
-                same
-            });
+        if !self.terms.is_sorted_by(|a, b| (a.source, a.rotate) < (b.source, b.rotate)) {
+            self.sort_terms();
         }
         self
+    }
+
+    fn sort_terms(&mut self) {
+        self.terms.sort_unstable_by_key(|term| (term.source, term.rotate));
+        self.terms.dedup_by(|next, kept| {
+            let same = (next.source, next.rotate) == (kept.source, kept.rotate);
+            if same {
+                kept.mask |= next.mask;
+            }
+            same
+        });
     }
 }

@@ -7,6 +7,7 @@
 mod cursor;
 mod fields;
 mod op;
+mod renumber;
 mod text;
 mod validate;
 
@@ -20,7 +21,7 @@ use smallvec::SmallVec;
 use crate::analysis::Flow;
 
 pub(crate) use cursor::{Cursor, Pair};
-pub(crate) use fields::{Fields, Shape};
+pub(crate) use fields::{Fields, Shape, Term};
 pub(crate) use op::{ByteOrder, Helper, Op, Space};
 pub(crate) use validate::validate;
 
@@ -51,13 +52,13 @@ pub(crate) type Values = SmallVec<[Value; 4]>;
 
 /// A map that has its first `length` keys from the start. Growing one key by key is several times slower.
 pub(crate) fn table<K: EntityRef, V: Clone + Default>(length: usize) -> SecondaryMap<K, V> {
-    let mut table = SecondaryMap::new();
+    let mut table = SecondaryMap::with_capacity(length);
     table.resize(length);
     table
 }
 
 /// An operation and its operands.
-#[derive(Clone, PartialEq, Eq, Hash, Debug)]
+#[derive(PartialEq, Eq, Hash, Debug)]
 pub(crate) struct Node {
     pub(crate) op: Op,
     pub(crate) args: Values,
@@ -65,7 +66,14 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn new(op: Op, args: &[Value]) -> Self {
-        Self { op, args: args.into() }
+        Self { op, args: Values::from_slice(args) }
+    }
+}
+
+// A `SmallVec` clones itself an element at a time, and nodes are cloned all the time.
+impl Clone for Node {
+    fn clone(&self) -> Self {
+        Self::new(self.op.clone(), &self.args)
     }
 }
 
@@ -168,26 +176,33 @@ impl BlockData {
 /// A whole program. Constants and [`Op::Undefined`] belong to no block and may be used anywhere.
 pub(crate) struct Graph {
     pub(crate) nodes: PrimaryMap<Value, Node>,
-    pub(crate) sites: SecondaryMap<Value, Site>,
+    pub(crate) sites: PrimaryMap<Value, Site>,
     pub(crate) blocks: PrimaryMap<Block, BlockData>,
     constants: FxHashMap<u32, Value>,
     replacements: SecondaryMap<Value, Option<Value>>,
+    /// Whether there are some that have yet to be applied.
+    has_replacements: bool,
+    /// For each time that the values were numbered afresh, what became of the old ones.
+    renumberings: Vec<SecondaryMap<Value, Option<Value>>>,
     latest_flow: RefCell<Option<Rc<Flow>>>,
 }
 
 impl Graph {
     pub(crate) const UNDEFINED: Value = Value(0);
 
-    pub(crate) fn new() -> Self {
+    /// A graph with room for so many values.
+    pub(crate) fn with_capacity(values: usize) -> Self {
         let mut graph = Self {
-            nodes: PrimaryMap::new(),
-            sites: SecondaryMap::new(),
+            nodes: PrimaryMap::with_capacity(values),
+            sites: PrimaryMap::with_capacity(values),
             blocks: PrimaryMap::new(),
             constants: FxHashMap::default(),
             replacements: SecondaryMap::new(),
+            has_replacements: false,
+            renumberings: Vec::new(),
             latest_flow: RefCell::new(None),
         };
-        graph.nodes.push(Node::new(Op::Undefined, &[]));
+        graph.add(Node::new(Op::Undefined, &[]), Site::default());
         graph.add_block(Site::default());
         graph
     }
@@ -203,9 +218,8 @@ impl Graph {
 
     /// Makes a value that the caller must place in a block.
     pub(crate) fn add(&mut self, node: Node, site: Site) -> Value {
-        let value = self.nodes.push(node);
-        self.sites[value] = site;
-        value
+        self.sites.push(site);
+        self.nodes.push(node)
     }
 
     pub(crate) fn append(&mut self, block: Block, node: Node, site: Site) -> Value {
@@ -215,7 +229,10 @@ impl Graph {
     }
 
     pub(crate) fn constant(&mut self, number: u32) -> Value {
-        *self.constants.entry(number).or_insert_with(|| self.nodes.push(Node::new(Op::Const(number), &[])))
+        *self.constants.entry(number).or_insert_with(|| {
+            self.sites.push(Site::default());
+            self.nodes.push(Node::new(Op::Const(number), &[]))
+        })
     }
 
     pub(crate) fn as_constant(&self, value: Value) -> Option<u32> {
@@ -227,7 +244,9 @@ impl Graph {
 
     /// Notes that `new` stands for `old`. Uses change in [`Self::apply_replacements`].
     pub(crate) fn replace(&mut self, old: Value, new: Value) {
+        self.replacements.resize(self.nodes.len());
         self.replacements[old] = Some(new);
+        self.has_replacements = true;
     }
 
     /// The value that stands for `value` today.
@@ -239,6 +258,9 @@ impl Graph {
     }
 
     pub(crate) fn apply_replacements(&mut self) {
+        if !std::mem::take(&mut self.has_replacements) {
+            return;
+        }
         let replacements = &mut self.replacements;
         let mut resolve = |start: Value| {
             let mut last = start;
@@ -271,7 +293,11 @@ impl Graph {
 
     pub(crate) fn use_counts(&self) -> SecondaryMap<Value, u32> {
         let mut counts = table(self.nodes.len());
-        self.uses().for_each(|(_, value)| counts[value] += 1);
+        for data in self.blocks.values() {
+            let in_body = data.body.iter().map(|&value| &self.nodes[value].args[..]);
+            let at_end = data.end.edges().iter().map(|edge| &edge.args[..]).chain([data.end.operands()]);
+            in_body.chain(at_end).for_each(|args| args.iter().for_each(|&arg| counts[arg] += 1));
+        }
         counts
     }
 
@@ -281,7 +307,7 @@ impl Graph {
         let mut latest = self.latest_flow.borrow_mut();
         latest
             .take_if(|flow| !flow.order().iter().all(|&block| successors(block).eq(flow.successors(block))));
-        let analyse = || Rc::new(Flow::new(self.blocks.len(), |block| successors(block).collect()));
+        let analyse = || Rc::new(Flow::new(self.blocks.keys().map(successors)));
         Rc::clone(latest.get_or_insert_with(analyse))
     }
 }

@@ -75,7 +75,7 @@ impl Obligations {
             return Ok(());
         }
         let refusal = |slot: Slot, what: &str| Err(Error::Unsupported { slot, what: what.to_owned() });
-        let needed = sweep::needed(graph, Keep::Effects);
+        let needed = sweep::needed(graph, &sweep::Incoming::new(graph), Keep::Effects);
         if let Some(&(slot, _)) = self.fetched.iter().find(|&&(_, value)| needed[value]) {
             return refusal(slot, "using the old value of an atomic add");
         }

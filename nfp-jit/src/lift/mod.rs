@@ -80,7 +80,7 @@ pub(crate) struct Lifted {
 }
 
 pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
-    let mut graph = Graph::new();
+    let mut graph = Graph::with_capacity(VALUES_PER_INSN * request.program.code.len());
     let plan = CallPlan::new(request.program, request.facts);
     let mut origins = PrimaryMap::new();
     let site = origins.push(Origin { slot: None, numbers: 0 });
@@ -88,6 +88,7 @@ pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
         stack: stack::Stack::new(&mut graph),
         out: Cursor { graph: &mut graph, block: ENTRY, site },
         request,
+        at_hand: [None; OBSERVED],
         origins,
         maps: maps::Usage::new(request.program, request.facts),
         subroutines: FxHashMap::default(),
@@ -104,6 +105,9 @@ pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
     Ok(Lifted { graph, origins, variable_count, stack_words, obligations })
 }
 
+/// About how many values an instruction becomes.
+const VALUES_PER_INSN: usize = 8;
+
 /// The variables of R0 to R9 come first, then the packet's length, then the words of the stack.
 const LENGTH_VARIABLE: usize = OBSERVED;
 const FIRST_STACK_VARIABLE: usize = LENGTH_VARIABLE + 1;
@@ -111,6 +115,8 @@ const FIRST_STACK_VARIABLE: usize = LENGTH_VARIABLE + 1;
 struct Lifter<'a> {
     request: &'a Request<'a>,
     out: Cursor<'a>,
+    /// The value of each half of a register at the end of some block, which saves fetching it there again.
+    at_hand: [Option<(Block, Value)>; OBSERVED],
     origins: PrimaryMap<Site, Origin>,
     plan: CallPlan,
     subroutines: FxHashMap<Slot, Subroutine>,
@@ -274,11 +280,20 @@ impl<'a> Lifter<'a> {
     }
 
     fn get(&mut self, variable: Variable) -> Value {
-        self.out.add(Op::Get(variable), &[])
+        let Some(at_hand) = self.at_hand.get_mut(variable.index()) else {
+            return self.out.add(Op::Get(variable), &[]);
+        };
+        let block = self.out.block;
+        at_hand.take_if(|(known, _)| *known != block);
+        at_hand.get_or_insert_with(|| (block, self.out.add(Op::Get(variable), &[]))).1
     }
 
     fn set(&mut self, variable: Variable, value: Value) {
         self.out.add(Op::Set(variable), &[value]);
+        if let Some(at_hand) = self.at_hand.get_mut(variable.index()) {
+            // Seeing that a register holds a constant is the optimizer's job.
+            *at_hand = self.out.graph.as_constant(value).is_none().then_some((self.out.block, value));
+        }
     }
 
     fn packet_length(&mut self) -> Value {

@@ -12,6 +12,9 @@ use crate::ir::{Cursor, End, Graph, Op, Value};
 /// Returns whether anything changed.
 pub(crate) fn run(graph: &mut Graph) -> bool {
     let addresses = separate_offsets(graph);
+    if addresses.is_empty() {
+        return false;
+    }
     let (flow, uses) = (graph.flow(), graph.use_counts());
     let mut scope = Scope::new(graph, &flow);
     let mut sums: FxHashSet<Value> = FxHashSet::default();
@@ -38,7 +41,7 @@ pub(crate) fn run(graph: &mut Graph) -> bool {
             graph.blocks[block].end.parts_mut().0[0] = address;
         }
     }
-    !addresses.is_empty()
+    true
 }
 
 /// Returns the variable bases of commands, each with its offset.

@@ -176,7 +176,7 @@ mod tests {
             if divisor.count_ones() < 2 {
                 continue;
             }
-            let mut graph = Graph::new();
+            let mut graph = Graph::with_capacity(0);
             let mut cursor = Cursor { graph: &mut graph, block: ENTRY, site: Site::default() };
             let input = cursor.add(Op::Random, &[]);
             let quotient = by_reciprocal(&mut cursor, input, max, divisor);

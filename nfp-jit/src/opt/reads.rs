@@ -14,8 +14,8 @@ use smallvec::SmallVec;
 
 use super::writes::overlap;
 use crate::analysis::{Flow, Scope};
-use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Value, Values, table};
-use crate::select::{compose, equality, memory};
+use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Term, Value, Values, table};
+use crate::select::{WORD, compose, equality, memory};
 
 /// How far a window may reach from its first load, and how wide it may be. The driver reads as far.
 const REACH: i32 = 64;
@@ -53,13 +53,23 @@ enum Use {
     Written,
 }
 
+impl Use {
+    fn least_cost(self) -> u32 {
+        match self {
+            Self::Number => 0,
+            Self::ComparedWith(_) => equality::BRANCH_COST,
+            Self::Written => WORD,
+        }
+    }
+}
+
 /// Replaces every [`Op::Load`]. Without `merge`, each gets a command of its own.
 pub(crate) fn run(graph: &mut Graph, merge: bool) {
     let flow = graph.flow();
     let mut scope = Scope::new(graph, &flow);
     scope.walk(graph, |_, _| {});
     let windows = find_windows(graph, &flow, &scope, merge);
-    let mut window_of: SecondaryMap<Value, Option<usize>> = SecondaryMap::new();
+    let mut window_of: SecondaryMap<Value, Option<usize>> = table(graph.nodes.len());
     for (index, window) in windows.iter().enumerate() {
         window.loads.iter().for_each(|&load| window_of[load] = Some(index));
     }
@@ -262,10 +272,13 @@ impl Window {
             };
             let command = memory::read_cost(self.words(layout))
                 + memory::address_cost(graph, self.space, self.address[0], layout.start);
+            // What the users cost at least counts from the start, so that a poor layout is dropped sooner.
+            let within_limit = |sum: u32| Some(sum).filter(|&sum| sum < limit);
+            let least =
+                within_limit(command + users.iter().map(|(_, usage)| usage.least_cost()).sum::<u32>())?;
             users
                 .iter()
-                .map(user_cost)
-                .try_fold(command, |sum, cost| Some(sum + cost).filter(|&sum| sum < limit))
+                .try_fold(least, |sum, user| within_limit(sum + user_cost(user) - user.1.least_cost()))
         };
         let starts = (0..4).map(|skew| self.start - skew).chain((self.start > 3).then_some(0));
         let starts = starts.filter(|&start| start >= self.floor && self.end - start <= REACH);
@@ -281,9 +294,10 @@ impl Window {
 impl Layout {
     /// A load's result in terms of the window's words.
     fn fields(self, load: &Node, word: impl Fn(usize) -> Value) -> Fields {
-        loaded_bytes(load).zip(0..).fold(Fields::default(), |result, (offset, byte)| {
+        Fields::from_terms(loaded_bytes(load).zip(0..).map(|(offset, byte)| {
             let index = (offset - self.start) as u32;
-            result.join(Fields::of(word(index as usize / 4)).byte(self.order.bit_of(index), 8 * byte))
-        })
+            let rotate = (32 + self.order.bit_of(index) - 8 * byte) % 32;
+            Term { source: word(index as usize / 4), rotate, mask: 0xff << (8 * byte) }
+        }))
     }
 }

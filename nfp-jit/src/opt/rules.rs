@@ -27,12 +27,19 @@ static OPERATIONS: [(&str, Op); 16] = [
     ("lesswide", Op::LessWide),
 ];
 
+fn index_of(op: &Op) -> Option<usize> {
+    OPERATIONS.iter().position(|(_, known)| discriminant(known) == discriminant(op))
+}
+
+/// A bit for the kind of an operand that a pattern can ask for.
+fn kind_bit(op: &Op) -> u32 {
+    if let Op::Const(_) = op { 1 << OPERATIONS.len() } else { index_of(op).map_or(0, |index| 1 << index) }
+}
+
 /// The rules whose pattern starts with `op`. They are read when they are first needed.
 fn rules_for(op: &Op) -> &'static [Rule] {
     static RULES: [OnceLock<Vec<Rule>>; OPERATIONS.len()] = [const { OnceLock::new() }; _];
-    let Some(index) = OPERATIONS.iter().position(|(_, known)| discriminant(known) == discriminant(op)) else {
-        return &[];
-    };
+    let Some(index) = index_of(op) else { return &[] };
     let name = OPERATIONS[index].0;
     let is_for_op = |line: &&str| line[1..].strip_prefix(name).is_some_and(|rest| rest.starts_with(' '));
     RULES[index].get_or_init(|| rule_lines().filter(is_for_op).map(Rule::parse).collect())
@@ -56,6 +63,8 @@ pub(super) enum Expression {
 
 pub(super) struct Rule {
     pattern: Expression,
+    /// The kinds of operand that the pattern has. Most nodes lack one, and are passed over at once.
+    needs: u32,
     pub(super) replacement: Expression,
     condition: Option<Expression>,
 }
@@ -85,7 +94,8 @@ impl Matcher<'_> {
     /// The first rule that applies to `node`.
     pub(super) fn find(&self, node: &Node) -> Option<(&'static Rule, Bindings)> {
         let mut bindings = Bindings::default();
-        let rule = rules_for(&node.op).iter().find(|rule| {
+        let kinds = node.args.iter().fold(0, |kinds, &arg| kinds | kind_bit(&self.graph.nodes[arg].op));
+        let rule = rules_for(&node.op).iter().filter(|rule| rule.needs & !kinds == 0).find(|rule| {
             bindings.0.clear();
             self.matches_node(&rule.pattern, node, &mut bindings)
                 && rule.condition.as_ref().is_none_or(|condition| self.bound(condition, &bindings).min > 0)
@@ -139,38 +149,60 @@ impl Matcher<'_> {
 impl Rule {
     /// The text is part of this crate, so a mistake in it is a bug, which every test finds.
     fn parse(line: &str) -> Self {
-        let spaced = line.replace('(', "( ").replace(')', " )");
-        let mut words = spaced.split_whitespace().peekable();
-        let pattern = Expression::parse(&mut words);
-        assert_eq!(words.next(), Some("=>"), "in the rule {line}");
-        let replacement = Expression::parse(&mut words);
-        let condition = words.next_if_eq(&"when").map(|_| Expression::parse(&mut words));
-        assert_eq!(words.next(), None, "in the rule {line}");
-        Self { pattern, replacement, condition }
+        let rest = &mut &*line;
+        let pattern = Expression::parse(rest);
+        assert!(eat(rest, "=>"), "in the rule {line}");
+        let replacement = Expression::parse(rest);
+        let condition = eat(rest, "when").then(|| Expression::parse(rest));
+        assert_eq!(rest.trim_ascii(), "", "in the rule {line}");
+        let Expression::Apply(_, operands) = &pattern else { panic!("the rule {line} has no operation") };
+        let needs = operands.iter().fold(0, |needs, operand| needs | operand.kind_bit());
+        Self { pattern, needs, replacement, condition }
     }
 }
 
+/// Takes `token` from the start of `rest`, if it is there.
+fn eat(rest: &mut &str, token: &str) -> bool {
+    rest.trim_ascii_start().strip_prefix(token).map(|after| *rest = after).is_some()
+}
+
+fn next_word<'a>(rest: &mut &'a str) -> &'a str {
+    let text = rest.trim_ascii_start();
+    let word;
+    (word, *rest) = text.split_at(text.bytes().position(|byte| b" )".contains(&byte)).unwrap_or(text.len()));
+    word
+}
+
 impl Expression {
-    fn parse(words: &mut std::iter::Peekable<std::str::SplitWhitespace>) -> Self {
-        let word = words.next().expect("a rule is cut short");
-        if word != "(" {
+    fn kind_bit(&self) -> u32 {
+        match self {
+            Self::Name(name) if name.is_lowercase() => 0,
+            Self::Number(_) | Self::Name(_) => kind_bit(&Op::Const(0)),
+            Self::Apply(op, _) => kind_bit(op),
+            Self::Once(inner) | Self::Not(inner) => inner.kind_bit(),
+        }
+    }
+
+    fn parse(rest: &mut &str) -> Self {
+        if !eat(rest, "(") {
+            let word = next_word(rest);
             let number = word.strip_prefix("0x").map_or(word.parse(), |hex| i64::from_str_radix(hex, 16));
             return number.map_or_else(
                 |_| Self::Name(word.parse().expect("a name is one letter")),
                 |n| Self::Number(n as u32),
             );
         }
-        let head = words.next();
+        let head = next_word(rest);
         let mut operands = Vec::new();
-        while words.next_if_eq(&")").is_none() {
-            operands.push(Self::parse(words));
+        while !eat(rest, ")") {
+            operands.push(Self::parse(rest));
         }
         match head {
-            Some("once") => Self::Once(Box::new(operands.remove(0))),
-            Some("not") => Self::Not(Box::new(operands.remove(0))),
+            "once" => Self::Once(Box::new(operands.remove(0))),
+            "not" => Self::Not(Box::new(operands.remove(0))),
             _ => {
                 let (_, op) =
-                    OPERATIONS.iter().find(|(name, _)| Some(*name) == head).expect("an unknown operation");
+                    OPERATIONS.iter().find(|(name, _)| *name == head).expect("an unknown operation");
                 Self::Apply(op.clone(), operands)
             }
         }

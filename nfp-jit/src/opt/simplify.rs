@@ -5,11 +5,11 @@
 //! reused. Branches that the bounds decide become jumps.
 
 use cranelift_entity::SecondaryMap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::rules::{Bindings, Expression, Matcher};
 use crate::analysis::{Flow, Scope};
-use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Space, Value};
+use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Space, Value, Values};
 use crate::select::compose;
 
 /// How many rewrites one instruction may cause. The rules end well before; this makes it certain.
@@ -20,12 +20,13 @@ const MAX_TERMS: usize = 8;
 /// Returns whether anything changed.
 pub(crate) fn run(graph: &mut Graph) -> bool {
     let flow = graph.flow();
+    let computed = FxHashMap::with_capacity_and_hasher(graph.nodes.len() / 4, FxBuildHasher);
     let mut simplifier = Simplifier {
         scope: Scope::new(graph, &flow),
         uses: graph.use_counts(),
         flow: &flow,
         graph,
-        computed: FxHashMap::default(),
+        computed,
         block: ENTRY,
         site: Site::default(),
         fuel: 0,
@@ -58,13 +59,15 @@ impl Simplifier<'_> {
     fn visit(&mut self, block: Block) {
         self.block = block;
         self.scope.enter(self.graph, block);
-        for param in self.graph.blocks[block].params.clone() {
+        for index in 0..self.graph.blocks[block].params.len() {
+            let param = self.graph.blocks[block].params[index];
             if let Some(number) = self.scope.bounds(self.graph, param).constant() {
                 let number = self.graph.constant(number);
                 self.replace(param, number);
             }
         }
-        for value in std::mem::take(&mut self.graph.blocks[block].body) {
+        let room = Vec::with_capacity(self.graph.blocks[block].body.len());
+        for value in std::mem::replace(&mut self.graph.blocks[block].body, room) {
             (self.site, self.fuel) = (self.graph.sites[value], FUEL);
             let node = self.with_current_operands(self.graph.nodes[value].clone());
             let result = if node.op.is_pure() {
@@ -269,7 +272,7 @@ impl Simplifier<'_> {
     fn flattened(&self, mut fields: Fields) -> Fields {
         let inner = |source: Value| Fields::from_node(&self.graph.nodes[source]);
         let cost = |fields: &Fields| compose::cost(fields, u32::MAX, &|source| self.zeros(source));
-        let mut candidates: Vec<Value> = fields.sources().filter(|&source| inner(source).is_some()).collect();
+        let mut candidates: Values = fields.sources().filter(|&source| inner(source).is_some()).collect();
         candidates.dedup();
         // All at once comes first: two halves of one word gain nothing apart.
         let together = (candidates.len() > 1).then_some(&candidates[..]);

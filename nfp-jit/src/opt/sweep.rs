@@ -1,5 +1,7 @@
 //! Removes unreachable blocks, redundant parameters and dead values.
 
+use std::ops::Range;
+
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 
@@ -15,15 +17,49 @@ pub(crate) enum Keep {
 }
 
 /// For each parameter, the values that its edges pass.
-pub(crate) type Incoming = FxHashMap<Value, Values>;
+pub(crate) struct Incoming {
+    parts: SecondaryMap<Value, Range<usize>>,
+    args: Vec<Value>,
+}
+
+impl Incoming {
+    pub(crate) fn new(graph: &Graph) -> Self {
+        let edges =
+            || graph.blocks.values().flat_map(|data| data.end.edges()).filter(|edge| !edge.args.is_empty());
+        let mut edge_counts: SecondaryMap<Block, usize> = table(graph.blocks.len());
+        edges().for_each(|edge| edge_counts[edge.to] += 1);
+        let (mut parts, mut end): (SecondaryMap<Value, Range<usize>>, _) = (table(graph.nodes.len()), 0);
+        for (block, data) in graph.blocks.iter() {
+            for &param in &data.params {
+                parts[param] = end..end;
+                end += edge_counts[block];
+            }
+        }
+        let mut args = vec![Graph::UNDEFINED; end];
+        for edge in edges() {
+            for (&param, &arg) in graph.blocks[edge.to].params.iter().zip(&edge.args) {
+                args[parts[param].end] = arg;
+                parts[param].end += 1;
+            }
+        }
+        Self { parts, args }
+    }
+
+    /// The operands of `value`, or what is passed to it if it is a parameter.
+    pub(crate) fn inputs<'a>(&'a self, graph: &'a Graph, value: Value) -> &'a [Value] {
+        let node = &graph.nodes[value];
+        if let Op::Param = node.op { &self.args[self.parts[value].clone()] } else { &node.args }
+    }
+}
 
 pub(crate) fn run(graph: &mut Graph, keep: Keep) {
     let flow = graph.flow();
     for block in graph.blocks.keys().filter(|&block| !flow.is_reachable(block)) {
         graph.take_block(block);
     }
-    while replace_redundant_params(graph, &flow) {}
-    let needed = needed(graph, keep);
+    let incoming = Incoming::new(graph);
+    replace_redundant_params(graph, &flow, &incoming);
+    let needed = needed(graph, &incoming, keep);
     let mut kept_params: SecondaryMap<Block, Vec<bool>> = SecondaryMap::new();
     for (block, data) in graph.blocks.iter_mut() {
         data.body.retain(|&value| needed[value]);
@@ -38,20 +74,9 @@ pub(crate) fn run(graph: &mut Graph, keep: Keep) {
     }
 }
 
-pub(crate) fn incoming(graph: &Graph) -> Incoming {
-    let mut incoming = Incoming::default();
-    for edge in graph.blocks.values().flat_map(|data| data.end.edges()) {
-        for (&param, &arg) in graph.blocks[edge.to].params.iter().zip(&edge.args) {
-            incoming.entry(param).or_default().push(arg);
-        }
-    }
-    incoming
-}
-
 /// The values that branches and the kept instructions depend on.
-pub(crate) fn needed(graph: &Graph, keep: Keep) -> SecondaryMap<Value, bool> {
-    let incoming = incoming(graph);
-    let mut pending = Vec::new();
+pub(crate) fn needed(graph: &Graph, incoming: &Incoming, keep: Keep) -> SecondaryMap<Value, bool> {
+    let mut pending = Vec::with_capacity(graph.nodes.len());
     for data in graph.blocks.values() {
         let is_kept = |&&value: &&Value| keep == Keep::Instructions || graph.nodes[value].op.has_effect();
         pending.extend(data.body.iter().filter(is_kept).chain(data.end.operands()));
@@ -59,38 +84,43 @@ pub(crate) fn needed(graph: &Graph, keep: Keep) -> SecondaryMap<Value, bool> {
     let mut needed = table(graph.nodes.len());
     while let Some(value) = pending.pop() {
         if !std::mem::replace(&mut needed[value], true) {
-            let node = &graph.nodes[value];
-            let inputs = if node.op == Op::Param { incoming.get(&value) } else { Some(&node.args) };
-            pending.extend_from_slice(inputs.map_or(&[], |inputs| inputs));
+            pending.extend(incoming.inputs(graph, value).iter().map(|&input| graph.resolve(input)));
         }
     }
     needed
 }
 
 /// Replaces each parameter that always gets one value, or the same values as an earlier one.
-fn replace_redundant_params(graph: &mut Graph, flow: &Flow) -> bool {
-    let incoming = incoming(graph);
-    let mut changed = false;
-    for &block in flow.order() {
-        let mut seen: FxHashMap<Values, Value> = FxHashMap::default();
-        for param in graph.blocks[block].params.clone() {
-            if graph.resolve(param) != param {
-                continue;
-            }
-            let args: Values =
-                incoming.get(&param).into_iter().flatten().map(|&arg| graph.resolve(arg)).collect();
-            let same = only_value(graph, param, &args).unwrap_or_else(|| *seen.entry(args).or_insert(param));
-            if same != param {
-                graph.replace(param, same);
-                changed = true;
+fn replace_redundant_params(graph: &mut Graph, flow: &Flow, incoming: &Incoming) {
+    // Only a change that feeds an edge back to an earlier block can uncover more.
+    let has_cycle = flow.order().iter().any(|&block| flow.is_cycle_entry(block));
+    let mut seen: FxHashMap<(Block, Values), Value> = FxHashMap::default();
+    loop {
+        let mut changed = false;
+        for &block in flow.order() {
+            for index in 0..graph.blocks[block].params.len() {
+                let param = graph.blocks[block].params[index];
+                if graph.resolve(param) != param {
+                    continue;
+                }
+                let args: Values =
+                    incoming.inputs(graph, param).iter().map(|&arg| graph.resolve(arg)).collect();
+                let same = only_value(graph, param, &args)
+                    .unwrap_or_else(|| *seen.entry((block, args)).or_insert(param));
+                if same != param {
+                    graph.replace(param, same);
+                    changed = true;
+                }
             }
         }
+        if changed {
+            graph.apply_replacements();
+        }
+        if !(changed && has_cycle) {
+            return;
+        }
+        seen.clear();
     }
-    if changed {
-        graph.apply_replacements();
-    }
-    // Only a change that feeds an edge back to an earlier block can uncover more.
-    changed && flow.order().iter().any(|&block| flow.is_cycle_entry(block))
 }
 
 fn only_value(graph: &Graph, param: Value, args: &[Value]) -> Option<Value> {

@@ -31,6 +31,9 @@ pub(crate) fn run(graph: &mut Graph) -> bool {
         graph.blocks[block].body.iter().for_each(|&value| scope.define(graph, value));
         scope.leave(graph, block);
         for index in 0..graph.blocks[block].end.edges().len() {
+            if !may_skip(graph, &flow, graph.blocks[block].end.edges()[index].to) {
+                continue;
+            }
             let mark = scope.assume_edge(graph, block, index);
             shortcuts.extend(follow(graph, &flow, &mut scope, block, index));
             scope.forget(mark);
@@ -43,14 +46,22 @@ pub(crate) fn run(graph: &mut Graph) -> bool {
     changed
 }
 
+fn may_skip(graph: &Graph, flow: &Flow, block: Block) -> bool {
+    let data = &graph.blocks[block];
+    // Entering a loop in the middle would cost its analysis more than the branch saves.
+    !flow.is_cycle_entry(block)
+        && matches!(data.end, End::Jump(_) | End::Branch { .. })
+        && data.body.len() <= MAX_BODY
+        && data.body.iter().all(|&value| graph.nodes[value].op.is_pure())
+}
+
 fn follow(graph: &mut Graph, flow: &Flow, scope: &mut Scope, from: Block, index: usize) -> Option<Shortcut> {
     let mut edge = graph.blocks[from].end.edges()[index].clone();
     let mut skipped: Vec<(Value, Value)> = Vec::new();
     let mut best = None;
     'blocks: for _ in 0..MAX_BLOCKS {
         let block = edge.to;
-        // Entering a loop in the middle would cost its analysis more than the branch saves.
-        if flow.is_cycle_entry(block) || graph.blocks[block].body.len() > MAX_BODY {
+        if !may_skip(graph, flow, block) {
             break;
         }
         for (&param, &arg) in graph.blocks[block].params.iter().zip(&edge.args) {
@@ -60,9 +71,7 @@ fn follow(graph: &mut Graph, flow: &Flow, scope: &mut Scope, from: Block, index:
         for position in 0..graph.blocks[block].body.len() {
             let value = graph.blocks[block].body[position];
             let bounds = scope.evaluate(graph, &graph.nodes[value]);
-            let Some(number) = bounds.constant().filter(|_| graph.nodes[value].op.is_pure()) else {
-                break 'blocks;
-            };
+            let Some(number) = bounds.constant() else { break 'blocks };
             scope.suppose(value, bounds);
             skipped.push((value, graph.constant(number)));
         }

@@ -4,12 +4,13 @@
 //! something could notice, answers loads from them, and sends each run of adjacent bytes at once. When
 //! the bytes' sources are final, [`split`] picks the cuts and byte orders that are cheapest to build.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crate::analysis::{Bounds, Scope};
-use crate::ir::{ByteOrder, Cursor, Fields, Graph, Node, Op, Site, Space, Value};
-use crate::select::{compose, memory};
+use crate::ir::{ByteOrder, Cursor, Fields, Graph, Node, Op, Site, Space, Term, Value};
+use crate::select::{WORD, compose, memory};
 
 /// The most bytes that one command writes.
 const MAX_BYTES: usize = 32;
@@ -34,6 +35,9 @@ pub(super) fn overlap(base: (Value, Bounds), other: (Value, Bounds), range: Rang
 
 /// Replaces every [`Op::Store`]. Without `merge`, each gets a command of its own.
 pub(crate) fn gather(graph: &mut Graph, merge: bool) {
+    if !graph.nodes.values().any(|node| matches!(node.op, Op::Store { .. })) {
+        return;
+    }
     let flow = graph.flow();
     let mut scope = Scope::new(graph, &flow);
     scope.walk(graph, |_, _| {});
@@ -132,11 +136,20 @@ impl Gatherer<'_> {
     }
 }
 
-/// Up to four bytes as a word of a transfer, and the bits that they fill.
+/// Up to four bytes, each in the low bits of its fields, as a word of a transfer, and the bits that they fill.
 fn word(bytes: &[Fields], order: ByteOrder) -> (Fields, u32) {
-    bytes.iter().zip(0..).fold((Fields::default(), 0), |(word, filled), (byte, index)| {
-        (word.join(byte.clone().byte(0, order.bit_of(index))), filled | 0xff << order.bit_of(index))
-    })
+    let placed = || bytes.iter().zip((0..).map(|index| order.bit_of(index)));
+    let terms = placed().flat_map(|(byte, bit)| {
+        let moved = move |term: &Term| Term {
+            rotate: (term.rotate + 32 - bit) % 32,
+            mask: term.mask << bit,
+            ..*term
+        };
+        byte.terms().iter().map(moved)
+    });
+    let (flip, filled) = placed()
+        .fold((0, 0), |(flip, filled), (byte, bit)| (flip | byte.flip() << bit, filled | 0xff << bit));
+    (Fields::from_terms(terms).xor(flip), filled)
 }
 
 fn emit(cursor: &mut Cursor, base: Value, offset: i32, bytes: &[Fields], order: ByteOrder) {
@@ -187,25 +200,31 @@ fn cheapest_cuts(
 ) -> Vec<(Range<usize>, ByteOrder)> {
     const ORDERS: [ByteOrder; 2] = [ByteOrder::Little, ByteOrder::Big];
     let word_cost = |start: usize, length: usize, order: ByteOrder| {
-        let (fields, care) = word(&bytes[start..bytes.len().min(start + length)], order);
+        let (fields, care) = word(&bytes[start..start + length], order);
         compose::cost_into_transfer(&fields, care, zeros)
     };
-    let word_costs: Vec<[[u32; 4]; 2]> = (0..bytes.len())
-        .map(|start| ORDERS.map(|order| [1, 2, 3, 4].map(|length| word_cost(start, length, order))))
-        .collect();
+    let word_costs = vec![[const { [const { OnceCell::new() }; 4] }; 2]; bytes.len()];
+    let command_cost = |start: usize, end: usize| memory::write_cost(end - start) + address_cost(start);
+    let cost = |start: usize, end: usize, order: usize| {
+        let word = |at: usize| {
+            let length = (end - at).min(4);
+            *word_costs[at][order][length - 1].get_or_init(|| word_cost(at, length, ORDERS[order]))
+        };
+        command_cost(start, end) + (start..end).step_by(4).map(word).sum::<u32>()
+    };
+    // Each word takes an instruction at least, so often no cut can pay for its command.
+    let least = |start: usize, end: usize| command_cost(start, end) + WORD * (end - start).div_ceil(4) as u32;
+    let whole = [0, 1].map(|order| cost(0, bytes.len(), order));
+    if (1..bytes.len()).all(|cut| least(0, cut) + least(cut, bytes.len()) >= whole[0].min(whole[1])) {
+        return vec![(0..bytes.len(), ORDERS[usize::from(whole[1] < whole[0])])];
+    }
 
     // For each number of bytes written: the least cost, and the last command that achieves it.
     let mut best = vec![(0, 0, ByteOrder::Little)];
     for end in 1..=bytes.len() {
-        let candidates = (0..end).flat_map(|start| [(start, 0), (start, 1)]).map(|(start, order)| {
-            let words =
-                (start..end).step_by(4).map(|at| word_costs[at][order][(end - at).min(4) - 1]).sum::<u32>();
-            (
-                best[start].0 + memory::write_cost(end - start) + address_cost(start) + words,
-                start,
-                ORDERS[order],
-            )
-        });
+        let candidates = (0..end).flat_map(|start| [(start, 0), (start, 1)]);
+        let candidates =
+            candidates.map(|(start, order)| (best[start].0 + cost(start, end, order), start, ORDERS[order]));
         let cheapest = candidates.min_by_key(|&(cost, ..)| cost);
         best.extend(cheapest);
     }

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use xdpfit_nfp::{AluOp, Shift, ShiftOp};
 
 use super::plan::{Plan, Source, Step, WORD, constant_words};
-use crate::ir::{Fields, Value};
+use crate::ir::{Fields, Term, Value};
 use crate::mir::{Kind, as_rotation, byte_bits};
 
 /// A difference in cost that is less than any word.
@@ -53,18 +53,15 @@ fn total_cost(plan: &Plan, into_transfer: bool) -> u32 {
 
 /// A plan whose result equals `fields` in the bits of `care`.
 pub(crate) fn plan(fields: &Fields, care: u32, zeros: Zeros, into_transfer: bool) -> Plan {
-    let fields = fields.clone().and(care).without_zeros(zeros);
-    let pieces: Pieces = fields
-        .terms()
-        .iter()
-        .map(|term| Piece {
-            source: Source::Value(term.source),
-            rotate: term.rotate,
-            mask: term.mask,
-            live: !zeros(term.source),
-        })
-        .collect();
-    let (flip, covered) = (fields.flip(), fields.covered());
+    let (mut pieces, flip, mut covered) = (Pieces::new(), fields.flip() & care, 0);
+    for &Term { source, rotate, mask } in fields.terms() {
+        let live = !zeros(source);
+        let mask = mask & care & live.rotate_right(rotate);
+        if mask != 0 {
+            pieces.push(Piece { source: Source::Value(source), rotate, mask, live });
+            covered |= mask;
+        }
+    }
     if pieces.is_empty() {
         return Plan::of(Source::Const(cheapest_constant(flip, care)));
     }

@@ -11,6 +11,9 @@ use super::plan::{Plan, Source, Step, WORD};
 use crate::ir::{Fields, Value};
 use crate::mir::{Kind, Test};
 
+/// An extra branch weighs a little more than another word, since it hinders block layout.
+pub(crate) const BRANCH_COST: u32 = WORD + 1;
+
 /// A branch on `test` of the sources of `operands`, after `prepare`.
 #[derive(Clone, Debug)]
 pub(crate) struct Check {
@@ -38,8 +41,7 @@ impl Check {
 pub(crate) fn total_cost(checks: &[Check]) -> u32 {
     let cost = |check: &Check| {
         let comparison = if let Test::Zero(_) = check.test { check.operands.cost() } else { 0 };
-        // An extra branch weighs a little more than another word, since it hinders block layout.
-        check.prepare.cost() + comparison + WORD + 1
+        check.prepare.cost() + comparison + BRANCH_COST
     };
     checks.iter().map(cost).sum()
 }
@@ -67,25 +69,29 @@ pub(crate) fn plan(fields: &Fields, number: u32, zeros: Zeros) -> Checks {
             _ => parts.push((term.source, mask, bits)),
         }
     }
-    parts.into_iter().flat_map(|(source, mask, bits)| of_source(source, mask, bits, zeros)).collect()
+    let mut checks = Checks::with_capacity(4);
+    parts.into_iter().for_each(|(source, mask, bits)| add_checks(&mut checks, source, mask, bits, zeros));
+    checks
 }
 
-fn of_source(source: Value, mask: u32, bits: u32, zeros: Zeros) -> Checks {
-    let mut bytewise = Checks::new();
+/// Adds the checks for `source & mask == bits`: one for each byte, or one for all.
+fn add_checks(checks: &mut Checks, source: Value, mask: u32, bits: u32, zeros: Zeros) {
+    let start = checks.len();
     for index in (0..4u8).filter(|index| mask >> (8 * index) & 0xff != 0) {
         let byte = 0xff << (8 * index);
         if (mask | zeros(source)) & byte == byte {
             let test = Test::Byte { index, value: (bits >> (8 * index)) as u8 };
-            bytewise.push(Check::on(Plan::of(Source::Value(source)), test));
+            checks.push(Check::on(Plan::of(Source::Value(source)), test));
         } else {
-            bytewise.push(at_once(source, mask & byte, bits & byte, zeros));
+            checks.push(at_once(source, mask & byte, bits & byte, zeros));
         }
     }
-    if bytewise.len() == 1 {
-        return bytewise;
+    if checks.len() > start + 1 {
+        let whole = [at_once(source, mask, bits, zeros)];
+        if total_cost(&whole) <= total_cost(&checks[start..]) {
+            checks.splice(start.., whole);
+        }
     }
-    let whole = vec![at_once(source, mask, bits, zeros)];
-    if total_cost(&whole) <= total_cost(&bytewise) { whole } else { bytewise }
 }
 
 /// One check for `source & mask == bits`.
@@ -97,7 +103,9 @@ fn at_once(source: Value, mask: u32, bits: u32, zeros: Zeros) -> Check {
         );
     }
     // The field may be moved anywhere first: to the bottom, to the top, or not at all.
-    let candidates = [mask.trailing_zeros(), (32 - mask.leading_zeros()) % 32, 0].map(|rotate| {
+    let rotations = [mask.trailing_zeros(), (32 - mask.leading_zeros()) % 32, 0];
+    let is_new = |&(index, rotate): &(usize, u32)| !rotations[..index].contains(&rotate);
+    let candidates = rotations.into_iter().enumerate().filter(is_new).map(|(_, rotate)| {
         let (field, bits) = (Fields::of(source).and(mask).rotate_right(rotate), bits.rotate_right(rotate));
         if bits != 0 && field.covered() <= 0xff {
             return Check::on(
@@ -113,8 +121,8 @@ fn at_once(source: Value, mask: u32, bits: u32, zeros: Zeros) -> Check {
             _ => isolated.then(|field| Step::binary(Kind::Alu(AluOp::Xor), field, Source::Const(bits))),
         })
     });
-    let cheapest = candidates.into_iter().min_by_key(|check| total_cost(std::slice::from_ref(check)));
-    cheapest.expect("there are three candidates")
+    let cheapest = candidates.min_by_key(|check| total_cost(std::slice::from_ref(check)));
+    cheapest.expect("there is a candidate")
 }
 
 #[cfg(test)]

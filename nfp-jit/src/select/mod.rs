@@ -22,6 +22,7 @@ use smallvec::SmallVec;
 use crate::analysis::{Bounds, Flow, Scope};
 use crate::ir::{Block, ENTRY, Graph, Op, Site, Value, table};
 use crate::mir::{self, Input, Inputs, Inst, Kind, Place, Test};
+pub(crate) use plan::WORD;
 use plan::{Plan, Source};
 
 const MAX_ATTEMPTS: u32 = 4;
@@ -92,7 +93,7 @@ impl Known {
         let mut scope = Scope::new(graph, flow);
         for &block in flow.tree_order() {
             let data = &graph.blocks[block];
-            scope.enter(graph, block);
+            scope.descend(graph, block);
             data.params.iter().for_each(|&param| known.results[param] = scope.bounds(graph, param));
             for &value in &data.body {
                 let node = &graph.nodes[value];
@@ -204,7 +205,12 @@ impl Selector<'_> {
     }
 
     fn push(&mut self, kind: Kind, results: &[Value], inputs: &[Input]) {
-        self.sequence.push(Inst { kind, results: results.into(), inputs: inputs.into(), site: self.site });
+        self.sequence.push(Inst {
+            kind,
+            results: SmallVec::from_slice(results),
+            inputs: SmallVec::from_slice(inputs),
+            site: self.site,
+        });
     }
 
     /// Adds an instruction with a new result.
@@ -253,7 +259,7 @@ impl Selector<'_> {
             let inputs = data.body.iter_mut().flat_map(|inst| &mut inst.inputs).chain(data.end.inputs_mut());
             inputs.for_each(|input| *input = resolve(*input));
         }
-        let mut exact = Exact::new();
+        let mut exact: Exact = table(self.graph.nodes.len());
         for (value, node) in self.graph.nodes.iter() {
             let is_whole = self.demand[value] == u32::MAX || matches!(node.op, Op::Const(_));
             exact[value] = is_whole.then(|| resolve(self.input(value)));

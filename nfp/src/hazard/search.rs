@@ -17,8 +17,15 @@ pub fn check(image: &Image, profile: &Profile, trust: Trust) -> Vec<Violation> {
         Ok(code) => code,
         Err(violation) => return vec![violation],
     };
+    let mut is_target = vec![false; code.words.len()];
+    for target in code.words.iter().filter_map(|word| word.insn.form().target()) {
+        if let Ok(Landing::Word(word)) = code.landing(target) {
+            is_target[word] = true;
+        }
+    }
     let mut search = Search {
         code: &code,
+        is_target,
         states: BTreeMap::new(),
         changed: BTreeSet::new(),
         issued: vec![false; code.words.len()],
@@ -38,6 +45,8 @@ type Point = (usize, bool);
 
 struct Search<'a> {
     code: &'a Code,
+    /// Paths are joined only at these words. From any other, the search goes straight on.
+    is_target: Vec<bool>,
     states: BTreeMap<Point, Pipeline>,
     changed: BTreeSet<Point>,
     issued: Vec<bool>,
@@ -48,7 +57,14 @@ impl Search<'_> {
     fn explore_from(&mut self, position: usize, pipeline: Pipeline) {
         self.reach(position, pipeline);
         while let Some(point) = self.changed.pop_first() {
-            self.step(point.0, self.states[&point].clone());
+            let (mut position, mut pipeline) = (point.0, self.states[&point].clone());
+            while let Some(next) = self.step(position, &mut pipeline) {
+                if self.is_target.get(next) != Some(&false) {
+                    self.reach(next, pipeline);
+                    break;
+                }
+                position = next;
+            }
         }
     }
 
@@ -84,23 +100,23 @@ impl Search<'_> {
         }
     }
 
-    /// Runs one instruction with its defer slots, and goes on to whatever may come next.
-    fn step(&mut self, position: usize, mut pipeline: Pipeline) {
+    /// Runs one instruction with its defer slots, and reaches its target. Returns the word that it can fall into.
+    fn step(&mut self, position: usize, pipeline: &mut Pipeline) -> Option<usize> {
         let form = self.code.words[position].insn.form();
-        self.issue(position, &mut pipeline);
+        self.issue(position, pipeline);
         if let Form::Command(command) = form {
             self.record(position, pipeline.send(command, self.least_request(position, command)));
         }
         let next = position + 1 + usize::from(form.defer());
         for slot in position + 1..next {
-            self.issue(slot, &mut pipeline);
+            self.issue(slot, pipeline);
         }
         match form {
             Form::Command(Command { completion: Completion::Wait { signal, .. }, .. }) => {
                 self.record(position, pipeline.sleep(1 << signal));
-                self.reach(next, pipeline);
+                Some(next)
             }
-            Form::ContextSwap { wake: Wake::Kill, .. } | Form::Jump { .. } => {}
+            Form::ContextSwap { wake: Wake::Kill, .. } | Form::Jump { .. } => None,
             Form::ContextSwap { wake, resume, .. } => {
                 match wake {
                     Wake::All(signals) => self.record(position, pipeline.sleep(signals)),
@@ -110,16 +126,15 @@ impl Search<'_> {
                     Wake::Preset => self.record(position, pipeline.sleep(pipeline.signals_in_flight())),
                     _ => pipeline.transfer(form.lost_cycles()),
                 }
-                match resume {
-                    Some(target) => self.land(position, target, pipeline),
-                    None => self.reach(next, pipeline),
-                }
+                resume.into_iter().for_each(|target| self.land(position, target, pipeline.clone()));
+                resume.is_none().then_some(next)
             }
-            _ => self.branch(position, next, pipeline),
+            _ => self.branch(position, pipeline).then_some(next),
         }
     }
 
-    fn branch(&mut self, position: usize, next: usize, mut untaken: Pipeline) {
+    /// Returns whether the word can fall through.
+    fn branch(&mut self, position: usize, untaken: &mut Pipeline) -> bool {
         let form = self.code.words[position].insn.form();
         if let Some(target) = form.target() {
             let mut taken = untaken.clone();
@@ -129,15 +144,13 @@ impl Search<'_> {
                 ..
             } = form
             {
-                let raised = if test == StateTest::Signal { &mut taken } else { &mut untaken };
+                let raised = if test == StateTest::Signal { &mut taken } else { untaken };
                 self.record(position, raised.complete(1 << selector & raised.signals_in_flight()));
             }
             taken.transfer(form.lost_cycles());
             self.land(position, target, taken);
         }
-        if !matches!(form, Form::Branch { condition: Condition::Always, .. }) {
-            self.reach(next, untaken);
-        }
+        !matches!(form, Form::Branch { condition: Condition::Always, .. })
     }
 
     fn land(&mut self, position: usize, target: Address, mut pipeline: Pipeline) {

@@ -110,6 +110,7 @@ fn z3_and_the_compiler_agree_on_the_operations() {
         let count = if op.evaluate(&[0, 0]).is_some() { 2 } else { 4 };
         let args: Vec<u32> = (0..count).map(|_| edgy_number(&mut random)).collect();
         let rule = Rule {
+            needs: 0,
             pattern: Expression::Apply(op.clone(), args.iter().copied().map(Expression::Number).collect()),
             replacement: Expression::Number(op.evaluate(&args).unwrap()),
             condition: None,
