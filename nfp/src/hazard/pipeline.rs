@@ -54,8 +54,17 @@ impl Pipeline {
     }
 
     /// Spends a cycle on `word`. The state moves on even if there is a hazard.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn issue(&mut self, word: &Word) -> Result<(), Hazard> {
+        let Transfers { filling, draining } = self.transfers;
+        if word.is_plain && self.unsettled | filling & word.xfers_read | draining & word.xfers_written == 0 {
+            self.in_sequence = true;
+            return Ok(());
+        }
+        self.issue_with_care(word)
+    }
+
+    fn issue_with_care(&mut self, word: &Word) -> Result<(), Hazard> {
         let fixed = if self.in_sequence { &word.hazard_in_sequence } else { &word.hazard_after_transfer };
         let result = match fixed {
             Some(hazard) => Err(*hazard),

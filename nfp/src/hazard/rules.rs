@@ -18,15 +18,8 @@ use crate::{
 pub(crate) struct Word {
     /// A nop stands in for a word that cannot be decoded; it has a hazard however it is reached.
     pub(crate) insn: Insn,
-    /// Whether it is a branch, a command or `ctx_arb`.
-    pub(crate) controls: bool,
-    /// Its defer slots, and the cycles that it loses if it branches or swaps.
-    pub(crate) defer: u8,
-    pub(crate) lost_cycles: u8,
-    /// Whether it carries `no_cc`.
-    pub(crate) keeps_flags: bool,
-    /// The operands whose index moves after the access.
-    pub(crate) post_modified: Vec<Reg>,
+    /// Whether it has no hazard of its own, and writes no latch.
+    pub(super) is_plain: bool,
     pub(super) hazard_in_sequence: Option<Hazard>,
     pub(super) hazard_after_transfer: Option<Hazard>,
     /// The set of latches that must have settled.
@@ -70,6 +63,7 @@ impl Code {
             (0..insns.len()).map(|position| Word::new(&insns, position, trust)).collect();
         if let Some(last) = words.last_mut() {
             let unfinished = sequence_hazard(Some(last.insn.form()), Insn::NOP.form());
+            last.is_plain = false;
             last.hazard_in_sequence = last.hazard_in_sequence.or(unfinished);
             last.hazard_after_transfer = last.hazard_after_transfer.or(unfinished);
         }
@@ -101,18 +95,9 @@ impl Word {
         let hazard_after =
             |previous| always.or(adjacency_hazard(previous, form, trust)).or(ownership_hazard(form, trust));
         let xfer_bit = |reg| if let Reg::Xfer(number) = reg { 1u64 << number } else { 0 };
-        // An index that is both read and written through moves once.
-        let moves = |reg: &Reg| matches!(reg, Reg::LmStepping(..) | Reg::XferIndexed(Some(_)));
-        let mut post_modified: Vec<Reg> = form.sources().chain(form.dest().reg()).filter(moves).collect();
-        post_modified.sort();
-        post_modified.dedup();
-        Word {
+        let mut word = Word {
             insn,
-            defer: form.defer(),
-            lost_cycles: form.lost_cycles(),
-            controls: form.max_defer() > 0 || matches!(form, Form::Command(_)),
-            keeps_flags: insn.no_cc(),
-            post_modified,
+            is_plain: false,
             hazard_in_sequence: hazard_after(previous),
             hazard_after_transfer: hazard_after(None),
             latches_used: latches_used(form).fold(0, |set, latch| set | latch.bit()),
@@ -120,7 +105,10 @@ impl Word {
                 .fold(0, |schedule, latch| schedule | unsettled_after_write(latch)),
             xfers_read: form.sources().map(xfer_bit).fold(0, |set, bit| set | bit),
             xfers_written: form.dest().reg().map_or(0, xfer_bit),
-        }
+        };
+        word.is_plain =
+            word.hazard_in_sequence.or(word.hazard_after_transfer).is_none() && word.latches_written == 0;
+        word
     }
 }
 

@@ -65,7 +65,7 @@ impl Bits {
 
     /// The sum with a carry of 0 or 1, and its flags. Carries grow with the inputs, so one is defined
     /// if it is the same for the least and the greatest of them.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add_with_carry(self, other: Bits, carry: Bits) -> (Bits, Flags) {
         let sum = |a: u32, b: u32, carry: u32| u64::from(a) + u64::from(b) + u64::from(carry);
         let value = sum(self.value, other.value, carry.value);
@@ -73,9 +73,9 @@ impl Bits {
             ^ sum(self.greatest(), other.greatest(), carry.greatest());
         let result =
             Bits { value: value as u32, undefined: differing as u32 | self.undefined | other.undefined };
-        let overflow = ((self ^ result) & (other ^ result)).map(|bits| bits >> 31);
+        let overflow = (self ^ result) & (other ^ result);
         let carry = Bits { value: (value >> 32) as u32, undefined: (differing >> 32) as u32 };
-        (result, Flags { sign_and_zero: result, zero_is_valid: true, carry, overflow })
+        (result, Flags { sign_and_zero: result, others: carry.merge(overflow, Flags::OVERFLOW) })
     }
 
     /// The low and high words of the unsigned product.
@@ -143,45 +143,56 @@ impl fmt::Display for Bits {
     }
 }
 
-/// The condition codes. N and Z are kept as the result that they describe; C and V are in bit 0.
+/// The condition codes.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Flags {
-    pub(super) sign_and_zero: Bits,
-    pub(super) zero_is_valid: bool,
-    pub(super) carry: Bits,
-    pub(super) overflow: Bits,
+    /// N and Z are kept as the result that they describe.
+    sign_and_zero: Bits,
+    /// C and V, and a bit that is undefined if Z is, whatever the result.
+    others: Bits,
 }
 
 impl Flags {
-    const UNDEFINED_BIT: Bits = Bits { value: 0, undefined: 1 };
+    const CARRY: u32 = 1;
+    const ZERO_IN_DOUBT: u32 = 2;
+    const OVERFLOW: u32 = 1 << 31;
     pub(super) const JUNK: Flags = Flags::logical(Bits::JUNK);
 
     /// After an operation that destroys C and V.
     pub(super) const fn logical(result: Bits) -> Flags {
-        Flags {
-            sign_and_zero: result,
-            zero_is_valid: true,
-            carry: Flags::UNDEFINED_BIT,
-            overflow: Flags::UNDEFINED_BIT,
-        }
+        Flags { sign_and_zero: result, others: Bits { value: 0, undefined: Flags::CARRY | Flags::OVERFLOW } }
+    }
+
+    /// C, as 0 or 1.
+    pub(super) fn carry(self) -> Bits {
+        self.others.map(|bits| bits & Flags::CARRY)
+    }
+
+    pub(super) fn only_carry(self) -> Flags {
+        Flags { others: Flags::JUNK.others.merge(self.others, Flags::CARRY), ..Flags::JUNK }
+    }
+
+    pub(super) fn without_zero(self) -> Flags {
+        Flags { others: self.others.merge(Bits::JUNK, Flags::ZERO_IN_DOUBT), ..self }
     }
 
     /// Whether `condition` holds, if the flags that it tests are defined.
     #[inline(always)]
     pub(super) fn test(&self, condition: Condition) -> Option<bool> {
         let flag = |bits: Bits, mask| bits.defined_under(mask).map(|bit| bit != 0);
-        let zero = || self.sign_and_zero.is_zero().filter(|_| self.zero_is_valid);
+        let zero =
+            || self.sign_and_zero.is_zero().filter(|_| self.others.undefined & Flags::ZERO_IN_DOUBT == 0);
         let negative = || flag(self.sign_and_zero, 1 << 31);
-        let less = || Some(negative()? != flag(self.overflow, 1)?);
+        let less = || Some(negative()? != flag(self.others, Flags::OVERFLOW)?);
         Some(match condition {
             Condition::Equal => zero()?,
             Condition::NotEqual => !zero()?,
             Condition::Minus => negative()?,
             Condition::Plus => !negative()?,
-            Condition::CarrySet => flag(self.carry, 1)?,
-            Condition::CarryClear => !flag(self.carry, 1)?,
-            Condition::Overflow => flag(self.overflow, 1)?,
-            Condition::NoOverflow => !flag(self.overflow, 1)?,
+            Condition::CarrySet => flag(self.others, Flags::CARRY)?,
+            Condition::CarryClear => !flag(self.others, Flags::CARRY)?,
+            Condition::Overflow => flag(self.others, Flags::OVERFLOW)?,
+            Condition::NoOverflow => !flag(self.others, Flags::OVERFLOW)?,
             Condition::GreaterOrEqual => !less()?,
             Condition::Less => less()?,
             Condition::LessOrEqual => less()? | zero()?,
@@ -208,7 +219,7 @@ mod tests {
         let results = |[a, b, carry]: [Bits; 3]| {
             let (sum, flags) = a.add_with_carry(b, carry.map(|bits| bits & 1));
             let [low, high] = a.multiply(b);
-            [a & b, a | b, a ^ b, sum, flags.carry, flags.overflow, low, high, a.funnel(b, 7)]
+            [a & b, a | b, a ^ b, sum, flags.others, low, high, a.funnel(b, 7)]
         };
         for _ in 0..20_000 {
             let inputs = [(); 3].map(|()| Bits { value: sparse(), undefined: sparse() });

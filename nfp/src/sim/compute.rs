@@ -3,102 +3,96 @@
 use super::bits::{Bits, Flags};
 use super::fault::Problem;
 use super::machine::{CONTEXT, Machine};
-use crate::hazard::Word;
-use crate::{AluOp, Amount, Csr, Dest, Form, ImmedKind, MulWidth, Shift, ShiftOp, Trust};
+use super::wiring::Wired;
+use crate::{AluOp, Amount, Csr, Form, ImmedKind, MulWidth, Shift, ShiftOp, Trust};
 
 const ONE: Bits = Bits::known(1);
 
 impl Machine {
     /// Executes an instruction that is neither a branch nor a command.
     #[inline(always)]
-    pub(super) fn compute(&mut self, word: &Word, trust: Trust) -> Result<(), Problem> {
+    pub(super) fn compute(
+        &mut self,
+        wired: &Wired,
+        [left, right]: [Bits; 2],
+        trust: Trust,
+    ) -> Result<(), Problem> {
         let inferred = |bits: Bits| if trust == Trust::Inferred { bits } else { Bits::JUNK };
-        let (dest, result, flags) = match *word.insn.as_form() {
-            Form::Alu { dest, left, op, right } => {
-                let (left, right) = (self.read(left)?, self.read(right)?);
+        let (result, flags) = match *wired.word.insn.as_form() {
+            Form::Alu { op, .. } => {
                 let (result, flags) = self.alu(left, op, right, trust)?;
                 self.shared.previous_left = left;
-                (dest, result, Some(flags))
+                (result, flags)
             }
-            Form::AluShift { dest, left, op, right, shift } => {
-                let (left, right) = (self.read(left)?, self.read(right)?);
+            Form::AluShift { op, shift, .. } => {
                 let result = combine(left, op, self.shifted(right, shift));
                 self.shared.previous_left = left;
-                (dest, result, Some(Flags::logical(result)))
+                (result, Flags::logical(result))
             }
-            Form::DoubleShift { dest, high, low, amount } => {
-                let (high, low) = (self.read(high)?, self.read(low)?);
+            Form::DoubleShift { amount, .. } => {
                 let result = match self.amount(amount) {
-                    Some(0) => inferred(low),
-                    Some(amount) => high.funnel(low, amount),
+                    Some(0) => inferred(right),
+                    Some(amount) => left.funnel(right, amount),
                     None => Bits::JUNK,
                 };
-                (dest, result, Some(Flags::logical(inferred(result))))
+                (result, Flags::logical(inferred(result)))
             }
-            Form::ArithmeticShift { dest, source, amount } => {
-                let source = self.read(source)?;
+            Form::ArithmeticShift { amount, .. } => {
                 let fill = self.shared.previous_result.map(|bits| (bits as i32 >> 31) as u32);
-                let result = self.amount(amount).map_or(Bits::JUNK, |amount| fill.funnel(source, amount));
-                (dest, result, Some(Flags::logical(inferred(result))))
+                let result = self.amount(amount).map_or(Bits::JUNK, |amount| fill.funnel(right, amount));
+                (result, Flags::logical(inferred(result)))
             }
-            Form::ByteAlign { dest, source, big_endian } => {
-                let source = self.read(source)?;
-                let previous = std::mem::replace(&mut self.shared.previous_aligned, source);
+            Form::ByteAlign { big_endian, .. } => {
+                let previous = std::mem::replace(&mut self.shared.previous_aligned, right);
                 let result = match self.shared.byte_index.defined_under(3) {
-                    Some(byte) if big_endian => previous.funnel(source, 32 - 8 * byte),
-                    Some(byte) => inferred(source.funnel(previous, 8 * byte)),
+                    Some(byte) if big_endian => previous.funnel(right, 32 - 8 * byte),
+                    Some(byte) => inferred(right.funnel(previous, 8 * byte)),
                     None => Bits::JUNK,
                 };
-                (dest, result, Some(Flags::logical(inferred(result))))
+                (result, Flags::logical(inferred(result)))
             }
-            Form::Immed { dest, value, kind } => {
+            Form::Immed { value, kind, .. } => {
                 let (bits, mask) = kind.place(value);
                 let result = match kind {
                     ImmedKind::Load { .. } => self.shared.csr_value.take().unwrap_or(Bits::known(bits)),
-                    _ => self.read_back(dest)?.merge(Bits::known(bits), mask),
+                    _ => left.merge(Bits::known(bits), mask),
                 };
-                (dest, result, None)
+                (result, self.shared.flags)
             }
-            Form::LoadField { dest, bytes, source, shift, clear, load_cc } => {
-                let source = self.read(source)?;
-                let others = if clear { Bits::ZERO } else { self.read_back(dest)? };
-                let mask =
-                    u32::from_le_bytes([1, 2, 4, 8].map(|byte| if bytes & byte != 0 { 0xff } else { 0 }));
-                let result = others.merge(self.shifted(source, shift), mask);
-                (dest, result, load_cc.then_some(Flags::logical(result)))
+            Form::LoadField { bytes, shift, load_cc, .. } => {
+                // The product has each of the four bits at the bottom of its own byte, among others.
+                let mask = ((u32::from(bytes & 0xf) * 0x20_4081) & 0x0101_0101) * 0xff;
+                let result = left.merge(self.shifted(right, shift), mask);
+                (result, if load_cc { Flags::logical(result) } else { self.shared.flags })
             }
-            Form::MulStep { left, right, width, step } if step == width.steps() => {
-                self.shared.product = multiply(self.read(left)?, self.read(right)?, width);
-                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+            Form::MulStep { width, step, .. } if step == width.steps() => {
+                self.shared.product = multiply(left, right, width);
+                (Bits::JUNK, Flags::JUNK)
             }
-            Form::MulResult { dest, high, .. } => {
-                (dest, self.shared.product[usize::from(high)], Some(Flags::JUNK))
-            }
+            Form::MulResult { high, .. } => (self.shared.product[usize::from(high)], Flags::JUNK),
             Form::CsrRead { csr } => {
                 self.shared.csr_value = Some(self.read_csr(csr));
-                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+                (Bits::JUNK, Flags::JUNK)
             }
-            Form::CsrWrite { csr, source } => {
-                let bits = self.read(source)?;
-                self.write_csr(csr, bits);
-                (Dest::Discard, Bits::JUNK, Some(Flags::JUNK))
+            Form::CsrWrite { csr, .. } => {
+                self.write_csr(csr, right);
+                (Bits::JUNK, Flags::JUNK)
             }
             // The earlier steps of a multiplication leave nothing that a program can see.
-            _ => (Dest::Discard, Bits::JUNK, Some(Flags::JUNK)),
+            _ => (Bits::JUNK, Flags::JUNK),
         };
-        if let Some(flags) = flags
-            && !word.keeps_flags
-        {
+        if !wired.keeps_flags {
             self.shared.flags = flags;
         }
         self.shared.previous_result = result;
-        self.write(dest, result)
+        wired.dests.into_iter().for_each(|dest| *self.cell(dest) = result);
+        Ok(())
     }
 
     #[inline(always)]
     fn alu(&self, a: Bits, op: AluOp, b: Bits, trust: Trust) -> Result<(Bits, Flags), Problem> {
         let logical = |result| (result, Flags::logical(result));
-        let carry = self.shared.flags.carry;
+        let carry = || self.shared.flags.carry();
         let is_inferred = trust == Trust::Inferred;
         Ok(match op {
             AluOp::B => logical(b),
@@ -111,12 +105,12 @@ impl Machine {
             AluOp::Add => a.add_with_carry(b, Bits::ZERO),
             AluOp::Add8 => a.add_with_carry(b & Bits::known(0xff), Bits::ZERO),
             AluOp::Add16 => a.add_with_carry(b & Bits::known(0xffff), Bits::ZERO),
-            AluOp::AddCarry => a.add_with_carry(b, carry),
+            AluOp::AddCarry => a.add_with_carry(b, carry()),
             AluOp::Sub => a.add_with_carry(!b, ONE),
             AluOp::ReverseSub => b.add_with_carry(!a, ONE),
             AluOp::SubCarry => {
-                let (result, flags) = a.add_with_carry(!b, carry);
-                (result, Flags { zero_is_valid: is_inferred, ..flags })
+                let (result, flags) = a.add_with_carry(!b, carry());
+                (result, if is_inferred { flags } else { flags.without_zero() })
             }
             AluOp::FindFirstSet => {
                 // With several bits set, that the lowest is found is an inference.

@@ -67,10 +67,9 @@ impl Firmware<'_> {
         self.take_packet_bounds()?;
         self.memory.check_headroom(self.machine.lowest_start)?;
         let undefined = Problem::Undefined("the receive queue");
-        if self.machine.read(abi::PV_FLAGS.into())?.defined_under(abi::QUEUE_CHOSEN).ok_or(undefined)? != 0 {
+        if self.machine.fetch(abi::PV_FLAGS)?.defined_under(abi::QUEUE_CHOSEN).ok_or(undefined)? != 0 {
             allow(self.profile.capabilities.queue_select, "choosing a receive queue")?;
-            self.world.queue =
-                Some(self.machine.read(abi::PV_QUEUE.into())?.defined_under(0xff).ok_or(undefined)?);
+            self.world.queue = Some(self.machine.fetch(abi::PV_QUEUE)?.defined_under(0xff).ok_or(undefined)?);
         }
         let result = self.machine.gpr(abi::RESULT).defined().ok_or(Problem::Undefined("the verdict"))?;
         Ok(match (self.kind, ExitCode::from_result(result)) {
@@ -102,9 +101,9 @@ impl Firmware<'_> {
         if let Some(word) = (0..VECTOR_WORDS).find(changed) {
             return Err(Problem::PacketVector(word as u8));
         }
-        let length = self.machine.read(abi::PV_LENGTH.into())?.defined_under(abi::PACKET_LENGTH_MASK);
+        let length = self.machine.fetch(abi::PV_LENGTH)?.defined_under(abi::PACKET_LENGTH_MASK);
         let length = length.ok_or(Problem::Undefined("the packet's length"))?;
-        let address = self.machine.read(abi::PV_DATA.into())?.defined();
+        let address = self.machine.fetch(abi::PV_DATA)?.defined();
         let start = address.ok_or(Problem::Undefined("the packet's address"))? - BUFFER_ADDRESS;
         let bounds = start as usize..(start + length) as usize;
         let (capabilities, head) = (&self.profile.capabilities, &self.profile.adjust_head);
@@ -141,7 +140,9 @@ impl Firmware<'_> {
         machine.forget_gprs(abi::PRESERVED_GPRS.end..abi::STACK_BASE.number);
         forget_transient_state(machine);
         for (number, word) in abi::helper_gprs(0).into_iter().zip([result as u32, (result >> 32) as u32]) {
-            machine.write(crate::Dest::Both(Gpr::a(number)), Bits::known(word))?;
+            for gpr in [Gpr::a(number), Gpr::b(number)] {
+                *machine.gpr(gpr) = Bits::known(word);
+            }
         }
         Ok(return_address)
     }
@@ -153,8 +154,8 @@ fn allow(allowed: bool, what: &'static str) -> Result<(), Problem> {
 
 /// What is undefined both on entry and after a helper, besides registers.
 fn forget_transient_state(machine: &mut Machine) {
-    machine.read_xfers.fill(Bits::JUNK);
-    machine.write_xfers.fill(Bits::JUNK);
+    machine.read_xfers().fill(Bits::JUNK);
+    machine.write_xfers().fill(Bits::JUNK);
     machine.lm_indexes[LmIndex::I2.number()..].fill(Bits::JUNK);
     machine.shared = Shared::JUNK;
 }

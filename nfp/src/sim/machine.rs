@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::bits::{Bits, Flags};
 use super::fault::Problem;
 use crate::hazard::Pipeline;
-use crate::{Bank, Dest, Gpr, Hazard, LmIndex, Operand, PostModify, Reg, abi};
+use crate::{Gpr, Hazard, LmIndex, PostModify, Reg, abi};
 
 /// Where the firmware puts the stack and the packet vector, as byte addresses in local memory.
 pub(super) const STACK_ADDRESS: u32 = 0x600;
@@ -23,6 +23,50 @@ const LM_ADDRESS_BITS: u32 = 0xffc;
 const XFER_INDEX_BITS: u32 = 0x3fc;
 const XFERS: usize = abi::PROGRAM_XFERS.end as usize;
 const GPRS: usize = Gpr::PER_BANK as usize;
+
+/// A position in the one array that holds both banks, the transfer registers and every small constant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Cell(u16);
+
+impl Cell {
+    const COUNT: usize = 512;
+    const READ_XFERS: usize = 2 * GPRS;
+    const WRITE_XFERS: usize = Self::READ_XFERS + XFERS;
+    const SPARE: u16 = (Self::WRITE_XFERS + XFERS) as u16;
+    const CONSTANTS: u16 = 256;
+
+    /// Never written.
+    pub(super) const JUNK: Self = Self(Self::SPARE);
+    /// Takes the results that go to no other.
+    pub(super) const RESULT: Self = Self(Self::SPARE + 1);
+    pub(super) const FETCHED: [Self; 2] = [Self(Self::SPARE + 2), Self(Self::SPARE + 3)];
+
+    pub(super) fn gpr(gpr: Gpr) -> Self {
+        Self((gpr.bank as usize * GPRS + usize::from(gpr.number) % GPRS) as u16)
+    }
+
+    pub(super) fn constant(number: u8) -> Self {
+        Self(Self::CONSTANTS + u16::from(number))
+    }
+
+    pub(super) fn to_read(reg: Reg) -> Option<Self> {
+        Self::of(reg, Self::READ_XFERS)
+    }
+
+    pub(super) fn to_write(reg: Reg) -> Option<Self> {
+        Self::of(reg, Self::WRITE_XFERS)
+    }
+
+    fn of(reg: Reg, xfers: usize) -> Option<Self> {
+        match reg {
+            Reg::Gpr(gpr) => Some(Self::gpr(gpr)),
+            Reg::Xfer(number) if abi::PROGRAM_XFERS.contains(&number) => {
+                Some(Self(xfers as u16 + u16::from(number)))
+            }
+            _ => None,
+        }
+    }
+}
 
 /// A place that holds a word of a program's state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -85,9 +129,7 @@ impl Shared {
 /// The state of the context that runs a program. What belongs to the firmware reads as undefined.
 #[derive(Clone, Debug)]
 pub struct Machine {
-    pub(super) gprs: [[Bits; GPRS]; 2],
-    pub(super) read_xfers: [Bits; XFERS],
-    pub(super) write_xfers: [Bits; XFERS],
+    cells: [Bits; Cell::COUNT],
     pub(super) lm_indexes: [Bits; 4],
     pub(super) stack: Vec<Bits>,
     pub(super) vector: [Bits; VECTOR_WORDS],
@@ -100,9 +142,9 @@ pub struct Machine {
 impl Machine {
     pub(super) fn new(stack_size: u32) -> Machine {
         Machine {
-            gprs: [[Bits::JUNK; GPRS]; 2],
-            read_xfers: [Bits::JUNK; XFERS],
-            write_xfers: [Bits::JUNK; XFERS],
+            cells: std::array::from_fn(|at| {
+                (at as u32).checked_sub(Cell::CONSTANTS.into()).map_or(Bits::JUNK, Bits::known)
+            }),
             lm_indexes: [Bits::JUNK; 4],
             stack: vec![Bits::JUNK; stack_size as usize / 4],
             vector: [Bits::JUNK; VECTOR_WORDS],
@@ -116,9 +158,9 @@ impl Machine {
     #[inline]
     pub fn get(&self, location: Location) -> Bits {
         let held = match location {
-            Location::Gpr(gpr) => self.gprs[gpr.bank as usize].get(usize::from(gpr.number)),
-            Location::ReadXfer(number) => self.read_xfers.get(usize::from(number)),
-            Location::WriteXfer(number) => self.write_xfers.get(usize::from(number)),
+            Location::Gpr(gpr) => self.cells[gpr.bank as usize * GPRS..][..GPRS].get(usize::from(gpr.number)),
+            Location::ReadXfer(number) => self.cells[Cell::READ_XFERS..][..XFERS].get(usize::from(number)),
+            Location::WriteXfer(number) => self.cells[Cell::WRITE_XFERS..][..XFERS].get(usize::from(number)),
             Location::LmIndex(index) => self.lm_indexes.get(index.number()),
             Location::Stack(offset) => self.stack.get(offset as usize / 4),
             Location::PacketVector(word) => self.vector.get(usize::from(word)),
@@ -139,14 +181,28 @@ impl Machine {
             .filter(move |&(location, bits)| defined_part(bits) != defined_part(earlier.get(location)))
     }
 
-    #[inline]
-    pub(super) fn gpr(&mut self, gpr: Gpr) -> &mut Bits {
-        &mut self.gprs[gpr.bank as usize][usize::from(gpr.number) % GPRS]
+    #[inline(always)]
+    pub(super) fn cell(&mut self, Cell(at): Cell) -> &mut Bits {
+        &mut self.cells[usize::from(at) % Cell::COUNT]
     }
 
+    #[inline]
+    pub(super) fn gpr(&mut self, gpr: Gpr) -> &mut Bits {
+        self.cell(Cell::gpr(gpr))
+    }
+
+    pub(super) fn read_xfers(&mut self) -> &mut [Bits] {
+        &mut self.cells[Cell::READ_XFERS..][..XFERS]
+    }
+
+    pub(super) fn write_xfers(&mut self) -> &mut [Bits] {
+        &mut self.cells[Cell::WRITE_XFERS..][..XFERS]
+    }
+
+    #[inline]
     pub(super) fn forget_gprs(&mut self, numbers: Range<u8>) {
-        for bank in [Bank::A, Bank::B] {
-            self.gprs[bank as usize][numbers.start.into()..numbers.end.into()].fill(Bits::JUNK);
+        for bank in self.cells.as_chunks_mut::<GPRS>().0.iter_mut().take(2) {
+            bank[numbers.start.into()..numbers.end.into()].fill(Bits::JUNK);
         }
     }
 
@@ -180,17 +236,9 @@ impl Machine {
         Ok(number)
     }
 
-    #[inline(always)]
-    pub(super) fn read(&mut self, operand: Operand) -> Result<Bits, Problem> {
-        match operand {
-            Operand::Imm(value) => Ok(Bits::known(value.into())),
-            Operand::Reg(Reg::Gpr(gpr)) => Ok(*self.gpr(gpr)),
-            Operand::Reg(Reg::Xfer(number)) => Ok(self.get(Location::ReadXfer(number))),
-            Operand::Reg(reg) => self.read_elsewhere(reg),
-        }
-    }
-
-    fn read_elsewhere(&self, reg: Reg) -> Result<Bits, Problem> {
+    /// Reads an operand that is no [`Cell`].
+    #[inline]
+    pub(super) fn fetch(&self, reg: Reg) -> Result<Bits, Problem> {
         Ok(match reg {
             Reg::XferIndexed(_) => {
                 self.indexed_xfer(false)?.map_or(Bits::JUNK, |number| self.get(Location::ReadXfer(number)))
@@ -207,38 +255,16 @@ impl Machine {
         })
     }
 
-    /// What an instruction that merges into `dest` finds there. A write transfer register cannot be read back.
-    pub(super) fn read_back(&mut self, dest: Dest) -> Result<Bits, Problem> {
-        match dest.reg() {
-            None | Some(Reg::Xfer(_) | Reg::XferIndexed(_)) => Ok(Bits::JUNK),
-            Some(reg) => self.read(reg.into()),
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn write(&mut self, dest: Dest, bits: Bits) -> Result<(), Problem> {
-        match dest {
-            Dest::Discard => {}
-            Dest::Reg(Reg::Gpr(gpr)) => *self.gpr(gpr) = bits,
-            Dest::Both(gpr) => {
-                *self.gpr(gpr) = bits;
-                *self.gpr(gpr.twin()) = bits;
-            }
-            Dest::Reg(reg) => return self.write_elsewhere(reg, bits),
-        }
-        Ok(())
-    }
-
-    fn write_elsewhere(&mut self, reg: Reg, bits: Bits) -> Result<(), Problem> {
+    /// Writes a destination that is no [`Cell`].
+    pub(super) fn store(&mut self, reg: Reg, bits: Bits) -> Result<(), Problem> {
         let xfer = match reg {
             Reg::Lm(index, _) | Reg::LmStepping(index, _) => {
                 return self.write_lm(reg, self.lm_operand_address(reg, index)?, bits);
             }
-            Reg::Xfer(number) => Some(number),
             Reg::XferIndexed(_) => self.indexed_xfer(true)?,
             _ => None,
         };
-        let register = xfer.and_then(|number| self.write_xfers.get_mut(usize::from(number)));
+        let register = xfer.and_then(|number| self.write_xfers().get_mut(usize::from(number)));
         *register.ok_or(Hazard::FirmwareRegister(reg))? = bits;
         Ok(())
     }
@@ -250,7 +276,7 @@ impl Machine {
         }
         let word = vector_word(address).filter(|&word| VECTOR_PROGRAM_BITS[word] != 0);
         self.vector[word.ok_or(Problem::FirmwareMemory { reg, address })?] = bits;
-        if let Some(start) = self.read_elsewhere(abi::PV_DATA)?.defined_under(0xffff) {
+        if let Some(start) = self.fetch(abi::PV_DATA)?.defined_under(0xffff) {
             self.lowest_start = self.lowest_start.min(start as usize);
         }
         Ok(())

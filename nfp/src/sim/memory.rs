@@ -158,18 +158,22 @@ impl Memory {
 
     /// Reads the operands and overrides of a command as it issues.
     #[inline(always)]
-    pub(super) fn prepare(&self, command: Command, machine: &mut Machine) -> Result<Access, Problem> {
+    pub(super) fn prepare(
+        &self,
+        command: Command,
+        operands: [Bits; 2],
+        machine: &Machine,
+    ) -> Result<Access, Problem> {
         let overrides = if command.indirect_ref { machine.shared.previous_result } else { Bits::ZERO };
         let overrides = overrides.defined_under(Command::heeded_overrides(overrides.value));
         let request = command.request(overrides.ok_or(Problem::Undefined("the override of a command"))?);
         let request = request.ok_or(Problem::NotModelled("this command, or its overrides"))?;
-        let mut defined =
-            |operand| machine.read(operand)?.defined().ok_or(Problem::Undefined("the address of a command"));
+        let [Some(first), Some(second)] = operands.map(Bits::defined) else {
+            return Err(Problem::Undefined("the address of a command"));
+        };
         let place = match command.address {
-            CommandAddress::Sum(first, second) => {
-                Memory::buffer_place(defined(first)?.wrapping_add(defined(second)?))?
-            }
-            CommandAddress::Wide { high, low } => self.value_place(defined(low)?, defined(high)?)?,
+            CommandAddress::Sum(..) => Memory::buffer_place(first.wrapping_add(second))?,
+            CommandAddress::Wide { .. } => self.value_place(second, first)?,
         };
         Ok(Access { request, place, xfer: command.xfer.into() })
     }
@@ -203,7 +207,8 @@ impl Memory {
                     world,
                 )?;
                 let words = bytes.as_chunks().0.iter().zip(undefined.as_chunks().0);
-                for (register, (&value, &undefined)) in machine.read_xfers[registers].iter_mut().zip(words) {
+                for (register, (&value, &undefined)) in machine.read_xfers()[registers].iter_mut().zip(words)
+                {
                     let bits =
                         Bits { value: u32::from_le_bytes(value), undefined: u32::from_le_bytes(undefined) };
                     *register = in_order(bits, order);
@@ -213,7 +218,7 @@ impl Memory {
             Request::Write { order, .. } => {
                 let mut bytes = [0; MAX_BYTES];
                 let bytes = &mut bytes[..request.bytes()];
-                let words = machine.write_xfers[registers].iter().map(|&bits| in_order(bits, order));
+                let words = machine.write_xfers()[registers].iter().map(|&bits| in_order(bits, order));
                 defined_bytes(words, bytes).ok_or(Problem::Undefined("the data that this writes"))?;
                 self.write(place, bytes, world, profile)
             }
@@ -222,8 +227,11 @@ impl Memory {
             }
             Request::Add { constant: None, .. } => {
                 let mut addend = [0; 8];
-                defined_bytes(machine.write_xfers[registers].iter().copied(), &mut addend[..request.bytes()])
-                    .ok_or(Problem::Undefined("the addend"))?;
+                defined_bytes(
+                    machine.write_xfers()[registers].iter().copied(),
+                    &mut addend[..request.bytes()],
+                )
+                .ok_or(Problem::Undefined("the addend"))?;
                 self.add(place, request.bytes(), u64::from_le_bytes(addend), world)
             }
         }

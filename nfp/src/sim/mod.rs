@@ -1,6 +1,6 @@
 //! Runs an image on a packet, and refuses whatever a card might do differently.
 //!
-//! The image is decoded once. A run follows one context through it, with the hazard rules of the
+//! The image is decoded once (`wiring`). A run follows one context through it, with the hazard rules of the
 //! `hazard` module checked at every word and undefined values tracked bit by bit (`bits`). Memory acts
 //! at once, which is exact because those rules keep a program from looking before it has waited.
 
@@ -12,6 +12,7 @@ mod machine;
 mod memory;
 mod overread;
 mod run;
+mod wiring;
 
 use std::ops::AddAssign;
 
@@ -21,6 +22,7 @@ use firmware::Firmware;
 pub use machine::{Location, Machine};
 use memory::Memory;
 use run::{Run, Stop};
+use wiring::Wired;
 use xdpfit_world::{ProgramKind, Verdict, World};
 
 use crate::hazard::Code;
@@ -89,6 +91,7 @@ pub struct Step<'a> {
 pub struct Simulator {
     image: Image,
     code: Code,
+    words: Vec<Wired>,
     kind: ProgramKind,
     trust: Trust,
     machine: Machine,
@@ -105,8 +108,9 @@ impl Simulator {
         trust: Trust,
     ) -> Result<Simulator, Violation> {
         let code = Code::new(image, profile, trust)?;
+        let words = wiring::wire(&code);
         let machine = Machine::new(profile.stack_size);
-        Ok(Simulator { image: image.clone(), code, kind, trust, machine, memory: Memory::default() })
+        Ok(Simulator { image: image.clone(), code, words, kind, trust, machine, memory: Memory::default() })
     }
 
     /// Runs the program on the world's packet. [`Profile::room`] places packets as the firmware does.
@@ -121,7 +125,7 @@ impl Simulator {
         observer: &mut dyn FnMut(&Step),
     ) -> Result<Outcome, Fault> {
         let trust = self.trust;
-        let mut on_entry = self.parts(world).1.enter(trust).ok().map(|()| self.machine.clone());
+        let mut on_entry = self.parts(world).2.enter(trust).ok().map(|()| self.machine.clone());
         self.run_with(world, |step| observer(&Step { on_entry: on_entry.take().as_ref(), ..*step }))
     }
 
@@ -149,13 +153,13 @@ impl Simulator {
 
     fn attempt(&mut self, world: &mut World, observer: impl FnMut(&Step)) -> Result<Outcome, Stop> {
         let trust = self.trust;
-        let (code, firmware) = self.parts(world);
-        Run::new(code, trust, firmware, observer).complete()
+        let (code, words, firmware) = self.parts(world);
+        Run::new(code, words, trust, firmware, observer).complete()
     }
 
-    fn parts<'a>(&'a mut self, world: &'a mut World) -> (&'a Code, Firmware<'a>) {
-        let Simulator { code, kind, machine, memory, .. } = self;
+    fn parts<'a>(&'a mut self, world: &'a mut World) -> (&'a Code, &'a [Wired], Firmware<'a>) {
+        let Simulator { code, words, kind, machine, memory, .. } = self;
         let (profile, arrival) = (&code.profile, world.packet.bounds());
-        (code, Firmware { profile, kind: *kind, machine, memory, arrival, world })
+        (code, words, Firmware { profile, kind: *kind, machine, memory, arrival, world })
     }
 }

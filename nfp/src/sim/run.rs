@@ -2,18 +2,21 @@
 
 use xdpfit_world::Verdict;
 
-use super::bits::{Bits, Flags};
+use super::bits::Bits;
 use super::firmware::Firmware;
-use super::machine::Shared;
+use super::machine::{Cell, Shared};
 use super::memory::Access;
+use super::wiring::{Detour, Wired};
 use super::{Cost, Outcome, Problem, Step};
-use crate::hazard::{Code, Landing, Word};
+use crate::hazard::{Code, Landing};
 use crate::insn::Request;
 use crate::profile::Helper;
-use crate::{Address, Command, Completion, Csr, Form, Hazard, StateTest, Trust, Wake};
+use crate::{Address, Command, Completion, Form, Hazard, StateTest, Trust, Wake};
 
 /// Far more than a verified program needs for a packet, and a fraction of a second.
 const INSTRUCTION_LIMIT: u64 = 20_000_000;
+
+const ONE_CYCLE: Cost = Cost { instructions: 1, cycles: 1, commands: 0, waits: 0, helper_calls: 0 };
 
 /// Where and why a run ended early.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,18 +26,6 @@ pub(super) struct Stop {
     pub(super) cost: Cost,
 }
 
-/// What happens once an instruction's defer slots have run.
-#[derive(Clone, Copy)]
-enum Sequel {
-    FallThrough,
-    Branch(Address),
-    /// The context swaps out until the signals are raised.
-    Swap {
-        signals: u16,
-        resume: Option<Address>,
-    },
-}
-
 enum Next {
     Word(usize),
     Exit(Verdict),
@@ -42,6 +33,7 @@ enum Next {
 
 pub(super) struct Run<'a, Observer> {
     code: &'a Code,
+    words: &'a [Wired],
     trust: Trust,
     firmware: Firmware<'a>,
     observer: Observer,
@@ -55,9 +47,15 @@ pub(super) struct Run<'a, Observer> {
 }
 
 impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
-    pub(super) fn new(code: &'a Code, trust: Trust, firmware: Firmware<'a>, observer: Observer) -> Self {
+    pub(super) fn new(
+        code: &'a Code,
+        words: &'a [Wired],
+        trust: Trust,
+        firmware: Firmware<'a>,
+        observer: Observer,
+    ) -> Self {
         let (cost, in_flight) = Default::default();
-        Run { code, trust, firmware, observer, cost, blamed: 0, in_flight, due_write: None }
+        Run { code, words, trust, firmware, observer, cost, blamed: 0, in_flight, due_write: None }
     }
 
     pub(super) fn complete(mut self) -> Result<Outcome, Stop> {
@@ -68,26 +66,41 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
     }
 
     fn until_exit(&mut self) -> Result<Verdict, Problem> {
-        let (words, mut position) = (&self.code.words[..], 0);
+        let mut position = 0;
         loop {
-            let word = words.get(position).ok_or(Hazard::RunsOffTheEnd)?;
-            if !word.controls {
-                self.compute(position, word)?;
-                position += 1;
-                continue;
+            let mut word = self.words.get(position).ok_or(Hazard::RunsOffTheEnd)?;
+            if word.straight > 0 {
+                self.compute_all(position, word.straight)?;
+                position += word.straight;
+                word = self.words.get(position).ok_or(Hazard::RunsOffTheEnd)?;
             }
-            let sequel = self.control(position, word)?;
-            match self.follow(position, word, sequel)? {
-                Next::Word(next) => position = next,
-                Next::Exit(verdict) => return Ok(verdict),
+            let operands = self.issue(position, word)?;
+            // Every loop has a branch, so this is the only place that needs the test.
+            if self.cost.instructions > INSTRUCTION_LIMIT {
+                return Err(Problem::Runaway(INSTRUCTION_LIMIT));
             }
+            let target = match *word.word.insn.as_form() {
+                Form::Command(command) => self.send(position, word, command, operands).map(|()| None)?,
+                Form::ContextSwap { wake, resume, .. } => {
+                    self.arbitrate(position, word, wake).map(|()| resume)?
+                }
+                ref form => self.branch(position, word, form, operands[1])?,
+            };
+            position = match (target, word.target) {
+                (None, _) => position + 1 + usize::from(word.defer),
+                (Some(_), Some(word)) => word,
+                (Some(target), None) => match self.land(position, target)? {
+                    Next::Word(word) => word,
+                    Next::Exit(verdict) => return Ok(verdict),
+                },
+            };
         }
     }
 
     #[inline]
-    fn account(&mut self, position: usize, word: &Word, helper: Option<Helper>, cost: Cost) {
+    fn account(&mut self, position: usize, word: &Wired, helper: Option<Helper>, cost: Cost) {
         self.cost += cost;
-        let insn = word.insn;
+        let insn = word.word.insn;
         (self.observer)(&Step {
             word: position,
             insn,
@@ -98,85 +111,104 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         });
     }
 
-    #[inline]
-    fn post_modify(&mut self, word: &Word) {
-        for &reg in &word.post_modified {
-            self.firmware.machine.post_modify(reg);
+    /// Spends a cycle on `word`, and reads its operands.
+    #[inline(always)]
+    fn issue(&mut self, position: usize, word: &Wired) -> Result<[Bits; 2], Problem> {
+        self.blamed = position;
+        let machine = &mut *self.firmware.machine;
+        machine.pipeline.issue(&word.word)?;
+        if let Some(detour) = &word.detour {
+            for (fetch, cell) in detour.fetches.into_iter().zip(Cell::FETCHED) {
+                if let Some(reg) = fetch {
+                    *machine.cell(cell) = machine.fetch(reg)?;
+                }
+            }
         }
+        Ok(word.sources.map(|source| *machine.cell(source)))
     }
 
-    #[inline(always)]
-    fn compute(&mut self, position: usize, word: &Word) -> Result<(), Problem> {
-        self.blamed = position;
-        self.firmware.machine.pipeline.issue(word)?;
-        self.firmware.machine.compute(word, self.trust)?;
-        if let Form::CsrRead { csr: Csr::PSEUDO_RANDOM } = word.insn.as_form() {
-            self.firmware.draw_random_number()?;
+    fn finish_detour(&mut self, detour: &Detour) -> Result<(), Problem> {
+        let machine = &mut *self.firmware.machine;
+        if let Some(reg) = detour.store {
+            let result = *machine.cell(Cell::RESULT);
+            machine.store(reg, result)?;
         }
-        self.post_modify(word);
-        self.account(position, word, None, Cost { instructions: 1, cycles: 1, ..Cost::default() });
+        detour.post_modified.iter().for_each(|&reg| machine.post_modify(reg));
+        if detour.is_random { self.firmware.draw_random_number() } else { Ok(()) }
+    }
+
+    /// Runs `count` words from `start`, none of which is a branch or a command.
+    #[inline(never)]
+    fn compute_all(&mut self, start: usize, count: usize) -> Result<(), Problem> {
+        for (position, word) in (start..).zip(&self.words[start..start + count]) {
+            let operands = self.issue(position, word)?;
+            self.firmware.machine.compute(word, operands, self.trust)?;
+            if let Some(detour) = &word.detour {
+                self.finish_detour(detour)?;
+            }
+            self.account(position, word, None, ONE_CYCLE);
+        }
         Ok(())
     }
 
-    /// Issues a branch, a command or `ctx_arb`.
-    fn control(&mut self, position: usize, word: &Word) -> Result<Sequel, Problem> {
-        self.blamed = position;
-        // Every loop has a branch, so this is the only place that needs the test.
-        if self.cost.instructions > INSTRUCTION_LIMIT {
-            return Err(Problem::Runaway(INSTRUCTION_LIMIT));
+    /// Ends a branch, a command or `ctx_arb`, and runs its defer slots.
+    #[inline(always)]
+    fn retire(&mut self, position: usize, word: &Wired, cost: Cost) -> Result<(), Problem> {
+        if let Some(detour) = &word.detour {
+            self.finish_detour(detour)?;
         }
-        self.firmware.machine.pipeline.issue(word)?;
-        let sequel = match *word.insn.as_form() {
-            Form::Command(command) => self.send(command)?,
-            Form::ContextSwap { wake: Wake::All(signals), resume, .. } => Sequel::Swap { signals, resume },
-            Form::ContextSwap { wake: Wake::Voluntary, resume, .. } => Sequel::Swap { signals: 0, resume },
-            Form::ContextSwap { .. } => return Err(Problem::NotModelled("this form of ctx_arb")),
-            ref form => self.decide(form)?,
-        };
-        self.post_modify(word);
-        Ok(sequel)
-    }
-
-    /// Runs the defer slots of the instruction just issued, and then what it decided.
-    fn follow(&mut self, position: usize, word: &Word, sequel: Sequel) -> Result<Next, Problem> {
-        let lost_cycles = if let Sequel::FallThrough = sequel { 0 } else { word.lost_cycles };
-        let cost = Cost {
-            instructions: 1,
-            cycles: 1 + u64::from(lost_cycles),
-            commands: matches!(word.insn.as_form(), Form::Command(_)).into(),
-            waits: matches!(sequel, Sequel::Swap { signals: 1.., .. }).into(),
-            helper_calls: 0,
-        };
         self.account(position, word, None, cost);
-        let after_slots = position + 1 + usize::from(word.defer);
-        for slot in position + 1..after_slots {
-            self.compute(slot, &self.code.words[slot])?;
+        if word.defer > 0 {
+            self.compute_all(position + 1, word.defer.into())?;
+            self.blamed = position;
         }
-        self.blamed = position;
-
-        let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
-        let target = match sequel {
-            Sequel::FallThrough => None,
-            Sequel::Branch(target) => {
-                machine.pipeline.transfer(lost_cycles);
-                Some(target)
-            }
-            Sequel::Swap { signals, resume } => {
-                if let Some(write) = self.due_write.take() {
-                    memory.perform(write, machine, world, profile)?;
-                }
-                match signals {
-                    0 => machine.pipeline.transfer(lost_cycles),
-                    _ => machine.pipeline.sleep(signals)?,
-                }
-                machine.shared = Shared::JUNK;
-                self.in_flight.retain(|(signal, _)| signals >> signal & 1 == 0);
-                resume
-            }
-        };
-        target.map_or(Ok(Next::Word(after_slots)), |target| self.land(position, target))
+        Ok(())
     }
 
+    /// Returns the target if the branch is taken.
+    #[inline(always)]
+    fn branch(
+        &mut self,
+        position: usize,
+        word: &Wired,
+        form: &Form,
+        source: Bits,
+    ) -> Result<Option<Address>, Problem> {
+        let target = self.decide(form, source)?;
+        let lost_cycles = if target.is_some() { word.lost_cycles } else { 0 };
+        self.retire(position, word, Cost { cycles: 1 + u64::from(lost_cycles), ..ONE_CYCLE })?;
+        if target.is_some() {
+            self.firmware.machine.pipeline.transfer(lost_cycles);
+        }
+        Ok(target)
+    }
+
+    fn arbitrate(&mut self, position: usize, word: &Wired, wake: Wake) -> Result<(), Problem> {
+        match wake {
+            Wake::All(signals) => self.swap(position, word, signals, ONE_CYCLE),
+            Wake::Voluntary => self.swap(position, word, 0, ONE_CYCLE),
+            _ => Err(Problem::NotModelled("this form of ctx_arb")),
+        }
+    }
+
+    /// Retires `word`, and swaps the context out until `signals` are raised.
+    fn swap(&mut self, position: usize, word: &Wired, signals: u16, cost: Cost) -> Result<(), Problem> {
+        let cycles = 1 + u64::from(word.lost_cycles);
+        self.retire(position, word, Cost { cycles, waits: (signals != 0).into(), ..cost })?;
+        let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
+        if let Some(write) = self.due_write.take() {
+            memory.perform(write, machine, world, profile)?;
+        }
+        match signals {
+            0 => machine.pipeline.transfer(word.lost_cycles),
+            _ => machine.pipeline.sleep(signals)?,
+        }
+        machine.shared = Shared::JUNK;
+        self.in_flight.retain(|(signal, _)| signals >> signal & 1 == 0);
+        Ok(())
+    }
+
+    #[inline(never)]
     fn land(&mut self, branch: usize, mut target: Address) -> Result<Next, Problem> {
         loop {
             match self.code.landing(target)? {
@@ -186,7 +218,7 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
                     target = self.firmware.call(helper)?;
                     self.account(
                         branch,
-                        &self.code.words[branch],
+                        &self.words[branch],
                         Some(helper),
                         Cost { helper_calls: 1, ..Cost::default() },
                     );
@@ -195,20 +227,20 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         }
     }
 
-    fn decide(&mut self, form: &Form) -> Result<Sequel, Problem> {
+    #[inline(always)]
+    fn decide(&mut self, form: &Form, source: Bits) -> Result<Option<Address>, Problem> {
         let machine = &mut *self.firmware.machine;
         let (taken, target) = match *form {
             Form::Branch { condition, target, .. } => (machine.shared.flags.test(condition), target),
-            Form::BranchBit { source, bit, set, target, .. } => {
-                (machine.read(source.into())?.defined_under(1 << bit).map(|bit| (bit != 0) == set), target)
+            Form::BranchBit { bit, set, target, .. } => {
+                (source.defined_under(1 << bit).map(|bit| (bit != 0) == set), target)
             }
-            Form::BranchByte { source, byte, value, equal, target, .. } => {
-                let tested = machine.read(source.into())?.map(|bits| bits >> (8 * byte) & 0xff);
+            Form::BranchByte { byte, value, equal, target, .. } => {
+                let tested = source.map(|bits| bits >> (8 * byte) & 0xff);
                 ((tested ^ Bits::known(value.into())).is_zero().map(|same| same == equal), target)
             }
-            Form::Jump { source, base, .. } => {
-                let offset =
-                    machine.read(source.into())?.defined().ok_or(Problem::Undefined("the target"))?;
+            Form::Jump { base, .. } => {
+                let offset = source.defined().ok_or(Problem::Undefined("the target"))?;
                 let target = u16::try_from(offset.wrapping_add(base.0.into())).unwrap_or(u16::MAX);
                 (Some(true), Address(target))
             }
@@ -226,18 +258,21 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
             _ => return Err(Problem::NotModelled("branches on the context or on rings")),
         };
         if self.trust == Trust::Settled {
-            machine.shared.flags = Flags { carry: machine.shared.flags.carry, ..Flags::JUNK };
+            machine.shared.flags = machine.shared.flags.only_carry();
         }
-        Ok(if taken.ok_or(Problem::Undefined("this branch"))? {
-            Sequel::Branch(target)
-        } else {
-            Sequel::FallThrough
-        })
+        Ok(taken.ok_or(Problem::Undefined("this branch"))?.then_some(target))
     }
 
-    fn send(&mut self, command: Command) -> Result<Sequel, Problem> {
+    #[inline(never)]
+    fn send(
+        &mut self,
+        position: usize,
+        word: &Wired,
+        command: Command,
+        operands: [Bits; 2],
+    ) -> Result<(), Problem> {
         let Firmware { machine, memory, world, profile, .. } = &mut self.firmware;
-        let access = memory.prepare(command, machine)?;
+        let access = memory.prepare(command, operands, machine)?;
         machine.pipeline.send(command, Some(access.request))?;
         if self.in_flight.iter().any(|(_, earlier)| earlier.conflicts_with(&access)) {
             return Err(Problem::Unordered);
@@ -248,13 +283,12 @@ impl<'a, Observer: FnMut(&Step)> Run<'a, Observer> {
         } else {
             memory.perform(access, machine, world, profile)?;
         }
-        Ok(match command.completion {
-            Completion::Wait { signal, .. } => Sequel::Swap { signals: 1 << signal, resume: None },
-            Completion::Signal(signal) => {
-                self.in_flight.push((signal, access));
-                Sequel::FallThrough
-            }
-            Completion::Unsignalled => Sequel::FallThrough,
-        })
+        let cost = Cost { commands: 1, ..ONE_CYCLE };
+        match command.completion {
+            Completion::Wait { signal, .. } => return self.swap(position, word, 1 << signal, cost),
+            Completion::Signal(signal) => self.in_flight.push((signal, access)),
+            Completion::Unsignalled => {}
+        }
+        self.retire(position, word, cost)
     }
 }
