@@ -119,7 +119,10 @@ fn analyse<'a>(
     program: &'a Program,
     patch: bool,
 ) -> Result<Analysis<'a>, (String, anyhow::Error)> {
-    let facts = verify(program, &Options::default())
+    // Linux marks only what a path that it walks reads, so no path that it rules out may count here.
+    let mut options = Options::default();
+    options.summarize_loops = false;
+    let facts = verify(program, &options)
         .map_err(|refusal| (refusal.to_string(), diagnostic::refused(file, program, &refusal)))?;
     let marks = marks(program, &facts);
     let patched = patch.then(|| marks.patch(program)).transpose().map_err(|error| {

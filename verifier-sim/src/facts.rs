@@ -329,7 +329,7 @@ impl Facts {
         &self.kernel_marks
     }
 
-    /// How many instructions the walk visited: Linux's "processed insns".
+    /// How many instructions the walk visited: Linux's "processed insns", unless loops were summarized.
     pub fn steps(&self) -> u32 {
         self.steps
     }

@@ -29,7 +29,7 @@ pub use scalar::{KnownBits, Scalar};
 pub use value::{Pointer, Region, SocketKind, StackByte, Value};
 pub use walk::Visit;
 
-use walk::{GlobalCalls, walk};
+use walk::{GlobalCalls, summarize, walk};
 
 /// The most instructions that the walk may visit, as in Linux.
 pub const STEP_LIMIT: u32 = 1_000_000;
@@ -45,18 +45,23 @@ pub enum Kernel {
     Latest,
 }
 
-/// How to verify. The default suits a compiler: the latest kernel's verdict, and the most exact facts.
+/// How to verify. The default suits a compiler: the latest kernel's verdict, and facts that hold on a card.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// Which Linux to agree with.
     pub kernel: Kernel,
+    /// The most instructions that the walk may visit. Linux allows [`STEP_LIMIT`].
+    pub step_limit: u32,
     /// Whether the facts of a global function come from its actual callers, where they can. Linux knows
     /// only the types of its parameters, and the verdict is always reached that way.
     pub follow_global_calls: bool,
     /// Whether a lookup in an array counts as able to fail even at a constant index, if the program verifies
     /// that way. Recent kernels take its null test for dead code, but a card looks arrays up like hash tables.
     pub keep_null_tests: bool,
+    /// Whether [`verify`] may take all the turns of a counted loop at once. That is far quicker, but the facts
+    /// may admit a jump or an offset that no turn has, and [`Facts::steps`] is no longer Linux's count.
+    pub summarize_loops: bool,
     /// Registers whose number counts as mattering at an instruction, so that no path that brings another
     /// one there is pruned. This shows an observer what pruning would hide from it.
     pub always_precise: BTreeSet<(Slot, Reg)>,
@@ -65,19 +70,36 @@ pub struct Options {
 impl Options {
     /// The verdict of `kernel`, and no more facts than it derives itself.
     pub fn for_kernel(kernel: Kernel) -> Self {
-        Self { kernel, follow_global_calls: false, keep_null_tests: false, always_precise: BTreeSet::new() }
+        Self {
+            kernel,
+            step_limit: STEP_LIMIT,
+            follow_global_calls: false,
+            keep_null_tests: false,
+            summarize_loops: false,
+            always_precise: BTreeSet::new(),
+        }
     }
 }
 
 impl Default for Options {
     fn default() -> Self {
-        Self { follow_global_calls: true, keep_null_tests: true, ..Self::for_kernel(Kernel::Latest) }
+        Self {
+            follow_global_calls: true,
+            keep_null_tests: true,
+            summarize_loops: true,
+            ..Self::for_kernel(Kernel::Latest)
+        }
     }
 }
 
 /// Verifies `program` as Linux does for a privileged loader.
 pub fn verify(program: &Program, options: &Options) -> Result<Facts, Refusal> {
-    verify_observed(program, options, &mut |_| {})
+    structure::check(program)?;
+    let summary = options.summarize_loops.then(|| summarize(program, options, GlobalCalls::Opaque));
+    match summary.flatten() {
+        Some(facts) => Ok(following_global_calls(program, options, facts)),
+        None => explore_every_turn(program, options, &mut |_| {}),
+    }
 }
 
 /// [`verify`], calling `observer` where Linux calls an offloading driver: for each instruction that the
@@ -90,6 +112,14 @@ pub fn verify_observed(
     observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
     structure::check(program)?;
+    explore_every_turn(program, options, observer)
+}
+
+fn explore_every_turn(
+    program: &Program,
+    options: &Options,
+    observer: &mut dyn FnMut(&Visit<'_>),
+) -> Result<Facts, Refusal> {
     explore(program, options, observer).or_else(|refusal| {
         if !options.keep_null_tests || !program.maps.iter().any(|map| map.kind.is_array()) {
             return Err(refusal);
@@ -111,12 +141,20 @@ fn explore(
         let older = Options { kernel: Kernel::Linux6_12, ..options.clone() };
         walk(program, &older, GlobalCalls::Opaque, &mut |_| {}).or(Err(refusal))
     })?;
-    if options.follow_global_calls
-        && facts.has_opaque_calls()
-        && let Ok(mut followed) = walk(program, options, GlobalCalls::Followed, &mut |_| {})
-    {
-        followed.steps = facts.steps;
-        return Ok(followed);
+    Ok(following_global_calls(program, options, facts))
+}
+
+/// Better facts than the `opaque` ones that the verdict was reached with, if they are wanted and can be had.
+fn following_global_calls(program: &Program, options: &Options, opaque: Facts) -> Facts {
+    if !options.follow_global_calls || !opaque.has_opaque_calls() {
+        return opaque;
     }
-    Ok(facts)
+    let summary = options.summarize_loops.then(|| summarize(program, options, GlobalCalls::Followed));
+    match summary.flatten().or_else(|| walk(program, options, GlobalCalls::Followed, &mut |_| {}).ok()) {
+        Some(mut followed) => {
+            followed.steps = opaque.steps;
+            followed
+        }
+        None => opaque,
+    }
 }

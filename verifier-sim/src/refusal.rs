@@ -178,7 +178,7 @@ impl Category {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Limit {
-    /// [`STEP_LIMIT`](crate::STEP_LIMIT).
+    /// [`STEP_LIMIT`](crate::STEP_LIMIT), or a lower one from the options.
     #[error("its limit of 1,000,000 steps")]
     Steps,
     /// The conditional jumps on one path whose other side has yet to be walked.

@@ -134,6 +134,12 @@ impl Scalar {
         self.bits.truncate(size).as_constant()
     }
 
+    /// The numbers that `view` reads as one of `interval`, unless there are none.
+    pub(crate) fn within(mut self, view: View, interval: Interval) -> Option<Self> {
+        self.restrict(view, interval)?;
+        self.aligned().reconciled()
+    }
+
     /// A set that covers both.
     pub(crate) fn join(&self, other: &Self) -> Self {
         let mut both = Self { bits: self.bits.join(other.bits), ..*self };

@@ -1,8 +1,5 @@
 //! What the helpers of XDP and TC programs take and give. A helper that is not listed cannot be analysed.
 
-use std::sync::LazyLock;
-
-use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Helper, MapKind, ProgramKind};
 
 use crate::SocketKind;
@@ -82,13 +79,8 @@ pub(crate) struct Signature {
 
 impl Signature {
     pub(crate) fn of(helper: Helper) -> Option<&'static Self> {
-        static BY_NUMBER: LazyLock<FxHashMap<Helper, &Signature>> = LazyLock::new(|| {
-            SIGNATURES
-                .iter()
-                .filter_map(|(name, signature)| Some((Helper::from_name(name)?, signature)))
-                .collect()
-        });
-        BY_NUMBER.get(&helper).copied()
+        let name = helper.name()?;
+        SIGNATURES.iter().find(|(known, _)| *known == name).map(|(_, signature)| signature)
     }
 
     const fn returning(self, returns: Returns) -> Self {

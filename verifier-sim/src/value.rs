@@ -120,6 +120,18 @@ pub(crate) enum Reach {
     Bytes(u16),
 }
 
+impl Reach {
+    /// What is left for a pointer that is at most `distance` further on.
+    pub(crate) fn less(self, distance: i64) -> Self {
+        match self {
+            Self::Bytes(bytes @ 1..) => {
+                Self::Bytes(i64::from(bytes).saturating_sub(distance).try_into().unwrap_or(0))
+            }
+            _ => Self::Bytes(0),
+        }
+    }
+}
+
 impl Pointer {
     /// The start of `region`.
     pub(crate) fn to(region: Region) -> Self {

@@ -5,6 +5,7 @@
 //!
 //! - [`alu`], [`branch`], [`memory`], [`calls`] and [`helper_calls`] hold the rules for each kind;
 //! - [`prune`] ends paths that add nothing, using [`covers`] and the marks that [`history`] collects;
+//! - [`induction`] is a shortcut through counted loops;
 //! - [`loops`] explains a walk that does not end.
 
 mod alu;
@@ -13,12 +14,14 @@ mod calls;
 mod covers;
 mod helper_calls;
 mod history;
+mod induction;
 mod loops;
 mod memory;
 mod prune;
 mod stack;
 mod stack_access;
 mod state;
+mod ties;
 
 use std::collections::BTreeSet;
 
@@ -29,10 +32,11 @@ use crate::location::Location;
 use crate::refusal::Limit;
 use crate::structure::{STACK_LIMIT, check_call_chains, may_goto_target};
 use crate::{Context, Facts, Kernel, Options, Pointer, Reason, Refusal, Region, Scalar, SlotFacts};
-use crate::{STEP_LIMIT, StackByte, Value};
+use crate::{StackByte, Value};
 pub(crate) use calls::GlobalCalls;
 use calls::GlobalFunctions;
 use history::{History, Source};
+use induction::Runs;
 use loops::Trails;
 pub(crate) use memory::Access;
 use prune::{KeptStates, Point};
@@ -41,6 +45,9 @@ use state::{Cell, State};
 
 /// The most paths that may wait for their turn.
 const PENDING_LIMIT: usize = 8192;
+
+/// A walk that summarizes loops gives up when it has visited each instruction this often, on average.
+const SUMMARY_VISITS: u32 = 32;
 
 /// The state of one path, just before an instruction.
 pub struct Visit<'a>(&'a State);
@@ -91,6 +98,8 @@ struct Walk<'a> {
     kept: KeptStates,
     history: History,
     trails: Trails,
+    runs: Runs,
+    step_limit: u32,
     globals: GlobalFunctions,
     /// A region that each load or store has accessed.
     accessed: FxHashMap<Slot, Region>,
@@ -102,11 +111,27 @@ struct Walk<'a> {
     is_remembered: bool,
 }
 
-/// Walks a program that has passed the structural checks.
-pub(crate) fn walk<'a>(
+/// Walks a program that has passed the structural checks, a turn of a loop at a time.
+pub(crate) fn walk(
+    program: &Program,
+    options: &Options,
+    global_calls: GlobalCalls,
+    observer: &mut dyn FnMut(&Visit<'_>),
+) -> Result<Facts, Refusal> {
+    walk_with_heads(program, options, global_calls, &[], observer)
+}
+
+/// The facts of a program with loops, if summarizing those is enough to verify it.
+pub(crate) fn summarize(program: &Program, options: &Options, global_calls: GlobalCalls) -> Option<Facts> {
+    let heads = Some(induction::loop_heads(program)).filter(|heads| !heads.is_empty())?;
+    walk_with_heads(program, options, global_calls, &heads, &mut |_| {}).ok()
+}
+
+fn walk_with_heads<'a>(
     program: &'a Program,
     options: &'a Options,
     global_calls: GlobalCalls,
+    loop_heads: &[Slot],
     observer: &'a mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
     let (mut facts, mut history) = (Facts::default(), History::default());
@@ -119,12 +144,17 @@ pub(crate) fn walk<'a>(
         keep_null_tests: options.keep_null_tests,
         always_precise: &options.always_precise,
         observer,
-        points: Point::find_all(program),
+        points: Point::find_all(program, loop_heads),
         state,
         pending: Vec::new(),
         kept: KeptStates::default(),
         history,
         trails: Trails::default(),
+        runs: Runs::new(options.step_limit / 2),
+        step_limit: match loop_heads {
+            [] => options.step_limit,
+            _ => (SUMMARY_VISITS * program.code.end().0.max(SUMMARY_VISITS)).min(options.step_limit / 4),
+        },
         globals: GlobalFunctions::new(global_calls),
         accessed: FxHashMap::default(),
         facts,
@@ -150,11 +180,17 @@ impl Walk<'_> {
             let slot = self.state.slot;
             let (insn, point) = (self.program.code[slot], self.points[slot.index()]);
             self.facts.steps += 1;
-            if self.facts.steps > STEP_LIMIT {
+            if self.facts.steps > self.step_limit {
                 return Err(self.trails.too_complex(self.program, &self.state, Limit::Steps));
+            }
+            if point.is_head {
+                self.summarize_turns();
             }
             if point.compares && self.try_prune()? {
                 return Ok(());
+            }
+            if point.is_head && self.state.run.is_none() {
+                self.begin_run();
             }
             self.is_remembered = false;
             if point.is_landing {

@@ -9,10 +9,12 @@ const REGION: u64 = 0xff << 56;
 pub(super) const CONTEXT: u64 = 1 << 56;
 const STACK: u64 = 2 << 56;
 const PACKET: u64 = 3 << 56;
-const MAP: u64 = 4 << 56;
+const MAP: u64 = 4 << 56 | FIRST;
 /// Below the region come the map's index, and then an offset into all of its values laid end to end.
 const MAP_VALUE: u64 = 5 << 56;
 const VALUE_OFFSET_BITS: u32 = 40;
+/// Where maps and their values start, so that a null test of only the low half goes as the verifier says.
+const FIRST: u64 = 0x1000;
 
 /// The size of `__sk_buff`, the larger context.
 const CONTEXT_BYTES: u64 = 192;
@@ -29,7 +31,7 @@ pub(super) fn map_pointer(map: MapId) -> u64 {
 }
 
 pub(super) fn data_pointer(map: MapId, offset: u32) -> u64 {
-    MAP_VALUE | u64::from(map.0) << VALUE_OFFSET_BITS | u64::from(offset)
+    MAP_VALUE | u64::from(map.0) << VALUE_OFFSET_BITS | (FIRST + u64::from(offset))
 }
 
 pub(super) struct Memory<'a> {
@@ -62,7 +64,8 @@ impl<'a> Memory<'a> {
     /// The value that an address in the region of map values lies in, and the offset within it.
     fn value_at(&self, address: u64) -> Option<(ValueHandle, usize)> {
         let (map, def) = self.map(MAP + ((address - MAP_VALUE) >> VALUE_OFFSET_BITS))?;
-        let (offset, size) = (address & ((1 << VALUE_OFFSET_BITS) - 1), u64::from(def.value_size));
+        let offset = (address & ((1 << VALUE_OFFSET_BITS) - 1)).checked_sub(FIRST)?;
+        let size = u64::from(def.value_size);
         let handle = ValueHandle { map, cell: offset.checked_div(size)?.try_into().ok()? };
         self.world.maps.holds(handle).then_some((handle, (offset % size) as usize))
     }

@@ -43,6 +43,7 @@ impl Walk<'_> {
                     left_set.apply(op, width, right_set, self.kernel).unwrap_or(Scalar::UNKNOWN),
                 ),
                 link: left.link.and_then(|link| self.link_after(link, op, width, left_set, right_set)),
+                tie: left.tie.and_then(|tie| tie.after(op, width, left_set, right_set)),
                 source: self.history.both(&self.state.segment, left.source, right.source),
                 narrow_definition: None,
                 cause: left.cause.or(right.cause),
@@ -86,6 +87,7 @@ impl Walk<'_> {
         let mut cell = self.read_operand(src, width_of(size))?;
         if let (Operand::Reg(reg), Value::Scalar(set)) = (src, &cell.value) {
             cell.link = if set.fits(size) { self.share_link(reg) } else { None };
+            cell.tie.take_if(|_| !set.fits(size));
         }
         Ok(cell)
     }
@@ -152,7 +154,9 @@ impl Walk<'_> {
         let mut cell = self.read(src, width)?;
         match &mut cell.value {
             Value::Scalar(set) => {
-                cell.link = if set.umax() >> (from.bits() - 1) == 0 { self.share_link(src) } else { None };
+                let is_unchanged = set.umax() >> (from.bits() - 1) == 0;
+                cell.link = if is_unchanged { self.share_link(src) } else { None };
+                cell.tie.take_if(|_| !is_unchanged);
                 *set = set.sign_extend(from, width);
             }
             _ => cell = self.lost_pointer(Scalar::of_size(width.size()), Cause::NarrowCopy),
@@ -197,16 +201,22 @@ impl Walk<'_> {
         if !is_allowed {
             return Err(self.refuse_value(reg, forbidden()));
         }
-        let moved = self.move_pointer(pointer, op, amount).ok_or_else(|| {
+        let mut moved = self.move_pointer(pointer, op, amount).ok_or_else(|| {
             let reason = Reason::UnboundedOffset { region: pointer.region, found: amount.to_string() };
             self.refuse(reason).because(other.cause)
         })?;
+        // To Linux a loop's index is a constant on each turn, and adding that keeps what has been checked.
+        let is_index = other.tie.is_some_and(|tie| tie.from_constant) && amount.as_constant().is_none();
+        if is_index && op == AluOp::Add && amount.smin() >= 0 {
+            moved.reach = moved.reach.max(pointer.reach.less(amount.smax()));
+        }
+        let tie = operand.tie.zip(amount.as_constant()).and_then(|(tie, by)| tie.moved(op, by as i64));
         let cause = match moved.variable.umax() {
             _ if moved.id == pointer.id => operand.cause,
             0..=0xffff => Some((self.state.slot, Cause::VariableOffset)),
             _ => Some((self.state.slot, Cause::HugeOffset)),
         };
-        Ok(Cell { cause, ..self.state.fresh(Value::Pointer(moved)) })
+        Ok(Cell { tie, cause, ..self.state.fresh(Value::Pointer(moved)) })
     }
 
     /// Adds `amount` to `pointer` or subtracts it, unless an offset gets out of hand.

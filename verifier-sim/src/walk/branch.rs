@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use xdpfit_bpf::{AluOp, Cond, Operand, Reg, Slot, Width};
 
 use super::state::{Cell, Link, State};
+use super::ties::narrow_tied;
 use super::{Next, Walk};
 use crate::location::Location;
 use crate::scalar::Outcomes;
@@ -35,6 +36,7 @@ impl Walk<'_> {
         let left = self.read(left_reg, width)?;
         let right = self.read_operand(right_operand, width)?;
         let test = Test { width, cond, left_reg, right_reg: right_operand.reg(), left, right };
+        self.note_test(width, cond, &left, &right);
 
         let mut taken = match (&left.value, &right.value) {
             (Value::Scalar(left), Value::Scalar(right)) => match self.compare_numbers(&test, left, right) {
@@ -70,7 +72,7 @@ impl Walk<'_> {
     pub(super) fn may_goto(&mut self, target: Slot) -> Result<Next, Refusal> {
         let mut next_turn = self.state.clone();
         self.widen(&mut next_turn);
-        next_turn.may_goto_turns += 1;
+        next_turn.turns += 1;
         next_turn.slot.0 += 1;
         self.note_both_ways();
         self.postpone(next_turn)?;
@@ -109,7 +111,8 @@ impl Walk<'_> {
         Outcomes { holds: side(outcomes.holds, true), fails: side(outcomes.fails, false) }
     }
 
-    /// Makes the operands and all their linked copies depend on each other, and says where the copies are.
+    /// Makes the operands and all their linked or tied copies depend on each other, and says where the
+    /// linked ones are.
     fn entangle(&mut self, test: &Test) -> SmallVec<[Location; 16]> {
         let mut linked = SmallVec::<[Location; 16]>::new();
         for link in [test.right.link, test.left.link].into_iter().flatten() {
@@ -127,12 +130,16 @@ impl Walk<'_> {
             self.remember();
         }
         let mut source = self.history.both(&self.state.segment, test.left.source, test.right.source);
-        for &location in &linked {
+        let mut tied = SmallVec::<[Location; 16]>::new();
+        for tie in [test.right.tie, test.left.tie].into_iter().flatten() {
+            tied.extend(self.state.find(|_, cell| tie.narrows(cell)));
+        }
+        for &location in linked.iter().chain(&tied) {
             let more = self.source_at(location);
             source = self.history.both(&self.state.segment, source, more);
         }
         let operands = [Some(test.left_reg), test.right_reg].map(|reg| Some(self.state.location(reg?)));
-        for location in linked.iter().copied().chain(operands.into_iter().flatten()) {
+        for location in linked.iter().copied().chain(tied).chain(operands.into_iter().flatten()) {
             if let Some(cell) = self.state.cell_mut(location) {
                 cell.source = source;
             }
@@ -148,6 +155,7 @@ fn narrow(state: &mut State, test: &Test, [left, right]: [Scalar; 2], linked: &[
         state.regs[reg.index()].value = Value::Scalar(right);
     }
     for reg in test.right_reg.into_iter().chain([test.left_reg]) {
+        narrow_tied(state, reg);
         let Cell { value: Value::Scalar(set), link: Some(known), .. } = state.regs[reg.index()] else {
             continue;
         };

@@ -77,6 +77,10 @@ impl Comparison<'_> {
     }
 
     fn cells(&mut self, location: Location, old: &Cell, new: &Cell) -> bool {
+        let matters = || old.value.pointer().is_some() || self.is_precise(location);
+        if old.tie.is_some() && old.tie != new.tie && matters() {
+            return false;
+        }
         match (&old.value, &new.value) {
             (Value::Uninit, new) => !self.is_exact() || *new == Value::Uninit,
             (Value::Scalar(old_set), Value::Scalar(new_set)) => {
@@ -146,7 +150,7 @@ impl Comparison<'_> {
         }
         // A spilled number that could be anything is no different from unknown bytes.
         let old_number = old.spill().filter(|_| old.has_spill_of(Size::Double) && new.is_unknown());
-        if let Some(Cell { value: Value::Scalar(set), link, .. }) = old_number {
+        if let Some(Cell { value: Value::Scalar(set), link, tie: None, .. }) = old_number {
             return !self.is_exact() && self.numbers(location, (set, *link), (&Scalar::UNKNOWN, None));
         }
         let bytes_agree = old.bytes.iter().zip(&new.bytes).all(|(old, new)| {

@@ -151,11 +151,15 @@ impl<'a> Walk<'a> {
         };
         match &mut cell.value {
             Value::Scalar(set) if signed => {
-                cell.link.take_if(|_| set.umax() >> (size.bits() - 1) != 0);
+                if set.umax() >> (size.bits() - 1) != 0 {
+                    (cell.link, cell.tie) = (None, None);
+                }
                 *set = set.sign_extend(size, Width::W64);
             }
             Value::Scalar(set) => {
-                cell.link.take_if(|_| !set.fits(size));
+                if !set.fits(size) {
+                    (cell.link, cell.tie) = (None, None);
+                }
                 *set = set.truncate(size);
             }
             _ if signed => return Err(self.bad_field(span, false)),

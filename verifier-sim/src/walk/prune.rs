@@ -21,7 +21,7 @@ const SPACING_IN_LOOP: (u32, u32) = (20, 100);
 const REMEMBERED_LIMIT: u32 = 40;
 /// A state is dropped after this many failed comparisons for each one that succeeded, plus one.
 const PATIENCE: u32 = 3;
-/// The same for a `may_goto` whose loop has yet to settle.
+/// The same for a `may_goto`, or the head of a summarized loop, that has yet to settle.
 const PATIENCE_IN_LOOP: u32 = 64;
 
 /// The role of an instruction in pruning.
@@ -31,11 +31,13 @@ pub(super) struct Point {
     pub(super) compares: bool,
     /// A jump or a return can land here.
     pub(super) is_landing: bool,
+    /// A loop starts here, and is to be summarized.
+    pub(super) is_head: bool,
 }
 
 impl Point {
     /// The role of every slot.
-    pub(super) fn find_all(program: &Program) -> Vec<Self> {
+    pub(super) fn find_all(program: &Program, loop_heads: &[Slot]) -> Vec<Self> {
         let mut points = vec![Self::default(); program.code.len()];
         for (slot, insn) in program.code.iter() {
             let target = insn.target().or(jump_target(slot, insn));
@@ -43,8 +45,11 @@ impl Point {
             let returns_to =
                 matches!(insn, Insn::Call { .. } | Insn::CallHelper { .. }).then(|| slot.after(insn));
             for landing in target.into_iter().chain(returns_to) {
-                points[landing.index()] = Self { compares: true, is_landing: true };
+                points[landing.index()] = Self { compares: true, is_landing: true, is_head: false };
             }
+        }
+        for head in loop_heads {
+            points[head.index()] = Self { compares: true, is_landing: true, is_head: true };
         }
         points
     }
@@ -76,7 +81,8 @@ impl Walk<'_> {
         let (state, history) = (&mut self.state, &mut self.history);
         let (jumps, steps) = (self.jumps - self.kept.progress.0, self.facts.steps - self.kept.progress.1);
         let at_may_goto = may_goto_target(state.slot, self.program.code[state.slot]).is_some();
-        let forced = at_may_goto || state.segment.remembered > REMEMBERED_LIMIT;
+        let is_turning_point = at_may_goto || self.points[state.slot.index()].is_head;
+        let forced = is_turning_point || state.segment.remembered > REMEMBERED_LIMIT;
         let mut keep = forced || jumps >= SPACING.0 && steps >= SPACING.1;
         let keep_in_loop = forced || jumps >= SPACING_IN_LOOP.0 || steps >= SPACING_IN_LOOP.1;
 
@@ -85,9 +91,10 @@ impl Walk<'_> {
         for index in (0..list.len()).rev() {
             let old = &mut list[index];
             let is_open = history.is_open(old.checkpoint);
-            let has_turned = old.state.may_goto_turns != state.may_goto_turns;
+            let has_turned = old.state.turns != state.turns;
             let is_covered = if is_open {
-                at_may_goto && has_turned && covers(&old.state, state, Tolerance::Narrower)
+                let is_same_run = state.run.is_some() && old.state.run == state.run;
+                (at_may_goto || is_same_run) && has_turned && covers(&old.state, state, Tolerance::Narrower)
             } else if history.awaited_by(old.checkpoint).is_some() {
                 covers(&old.state, state, Tolerance::Narrower)
             } else {
@@ -103,7 +110,8 @@ impl Walk<'_> {
             }
             keep &= !is_open || keep_in_loop;
             old.misses += u32::from(keep);
-            if old.misses > (old.hits + 1) * if is_open && at_may_goto { PATIENCE_IN_LOOP } else { PATIENCE }
+            if old.misses
+                > (old.hits + 1) * if is_open && is_turning_point { PATIENCE_IN_LOOP } else { PATIENCE }
             {
                 list.remove(index);
             }
@@ -122,7 +130,7 @@ impl Walk<'_> {
     pub(super) fn widen(&self, next: &mut State) {
         let is_earlier_turn = |old: &&Kept| {
             self.history.is_open(old.checkpoint)
-                && old.state.may_goto_turns != self.state.may_goto_turns
+                && old.state.turns != self.state.turns
                 && old.state.frame().context == next.frame().context
         };
         let list = self.kept.lists.get(&key(&self.state));

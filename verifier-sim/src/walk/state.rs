@@ -9,8 +9,10 @@ use smallvec::SmallVec;
 use xdpfit_bpf::{Reg, Slot, Width};
 
 use super::history::{CheckpointId, Source};
+use super::induction::RunId;
 use super::loops::Trail;
 use super::stack::Stack;
+use super::ties::Tie;
 use crate::location::{Location, Locations, Place};
 use crate::{Cause, Context, Pointer, Region, Scalar, Value};
 
@@ -20,6 +22,8 @@ pub(super) struct Cell {
     pub(super) value: Value,
     /// For a number, the other cells that a comparison of it says something about.
     pub(super) link: Option<Link>,
+    /// How it relates to the start of this turn of a loop.
+    pub(super) tie: Option<Tie>,
     /// For a number, what it was computed from.
     pub(super) source: Source,
     /// The 32-bit instruction that wrote this register.
@@ -30,7 +34,7 @@ pub(super) struct Cell {
 
 impl Cell {
     pub(super) fn new(value: Value, source: Source) -> Self {
-        Self { value, link: None, source, narrow_definition: None, cause: None }
+        Self { value, link: None, tie: None, source, narrow_definition: None, cause: None }
     }
 }
 
@@ -64,8 +68,10 @@ pub(super) struct State {
     pub(super) references: SmallVec<[(u32, Slot); 2]>,
     /// The region and id of the map value whose spin lock is held.
     pub(super) lock: Option<(Region, u32)>,
-    /// How many `may_goto`s have let the path go on.
-    pub(super) may_goto_turns: u32,
+    /// How often the path has gone round a loop that is known to end: past a `may_goto`, or in a run.
+    pub(super) turns: u32,
+    /// The loop that the path entered last, if loops are summarized.
+    pub(super) run: Option<RunId>,
     pub(super) trail: Trail,
     /// The latest comparison with the packet that proved nothing because a pointer had been lost.
     pub(super) spoiled_check: Option<(Slot, Cause)>,
@@ -92,7 +98,8 @@ impl State {
             frames: SmallVec::new(),
             references: SmallVec::new(),
             lock: None,
-            may_goto_turns: 0,
+            turns: 0,
+            run: None,
             trail: Trail::default(),
             spoiled_check: None,
             segment,
@@ -190,27 +197,39 @@ impl State {
         found
     }
 
+    /// Applies `change` to every value that `wanted` picks.
+    pub(super) fn update_cells(
+        &mut self,
+        wanted: impl Fn(Location, &Cell) -> bool,
+        change: impl Fn(Location, &mut Cell),
+    ) {
+        for location in self.find(wanted) {
+            if let Some(cell) = self.cell_mut(location) {
+                change(location, cell);
+            }
+        }
+    }
+
     /// Applies `change` to every pointer that `wanted` picks.
     pub(super) fn update_pointers(
         &mut self,
         wanted: impl Fn(&Pointer) -> bool,
         change: impl Fn(&mut Pointer),
     ) {
-        for location in self.find(|_, cell| cell.value.pointer().is_some_and(&wanted)) {
-            if let Some(Cell { value: Value::Pointer(pointer), .. }) = self.cell_mut(location) {
-                change(pointer);
-            }
-        }
+        self.update_cells(
+            |_, cell| cell.value.pointer().is_some_and(&wanted),
+            |_, cell| {
+                if let Value::Pointer(pointer) = &mut cell.value {
+                    change(pointer);
+                }
+            },
+        );
     }
 
     /// Turns every pointer that `wanted` picks into `number`, blaming the current instruction.
     pub(super) fn lose_pointers(&mut self, wanted: impl Fn(&Pointer) -> bool, number: Scalar, cause: Cause) {
         let lost = Cell { cause: Some((self.slot, cause)), ..self.fresh_scalar(number) };
-        for location in self.find(|_, cell| cell.value.pointer().is_some_and(&wanted)) {
-            if let Some(cell) = self.cell_mut(location) {
-                *cell = lost;
-            }
-        }
+        self.update_cells(|_, cell| cell.value.pointer().is_some_and(&wanted), |_, cell| *cell = lost);
     }
 
     /// Leaves R1 to R5 uninitialized, blaming the call at `call`.

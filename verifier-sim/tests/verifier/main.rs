@@ -5,3 +5,4 @@ mod execution;
 mod kernels;
 mod limits;
 mod soundness;
+mod summaries;

@@ -1,0 +1,293 @@
+//! Verifies all the turns of a counted loop at once.
+//!
+//! Linux 6.12 walks a loop turn by turn. That gives the same verdict as this does, only later, so the shortcut
+//! is free to give up: whatever it refuses is walked again without it.
+//!
+//! A path that comes to the head of a loop begins a *run*, and each of its values is [tied](super::ties) to
+//! itself. When the path is back at the head:
+//!
+//! 1. A value that has moved by a constant, the same as on every turn before, is *stepping*: after `k` turns
+//!    it is its first value plus `k` strides.
+//! 2. The bounds of a stepping number limit `k`. The limit is rounded up to a *threshold*, a turn at which some
+//!    comparison of the first turn changes its outcome. Thresholds are guesses, and prove nothing.
+//! 3. Each stepping value becomes the set of its values for every such `k`, and other numbers are widened.
+//!
+//! The path ends when an earlier turn of its run covers it, ties included. Every way round then steps a counter
+//! that stays within a limit, so the loop ends too.
+//!
+//! A path has one run at a time, so of nested loops only the innermost is summarized.
+
+use smallvec::SmallVec;
+use xdpfit_bpf::{AluOp, Cond, Insn, Program, Slot, Width};
+
+use super::alu::OFFSET_LIMIT;
+use super::state::{Cell, State};
+use super::ties::Tie;
+use super::{PENDING_LIMIT, Walk};
+use crate::location::Location;
+use crate::scalar::{Interval, View};
+use crate::structure::{jump_target, may_goto_target};
+use crate::value::Reach;
+use crate::{Context, Kernel, Pointer, Scalar, Value};
+
+/// Where the bounds of a number that changes in other ways are tried, short of their extremes.
+const STOPS: [i64; 2] = [0, u32::MAX as i64];
+
+/// One entry of a path into a loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct RunId(u32);
+
+struct Run {
+    head: (Context, Slot),
+    first: Box<State>,
+    /// The state that the latest turn began with, unless that is the first.
+    latest: Option<Box<State>>,
+    /// The steps and the pending paths of the walk when the run began.
+    began: (u32, usize),
+    /// How many of each a turn adds.
+    cost: Option<(u32, usize)>,
+    /// The turns that were last charged to [`Runs::allowance`].
+    charged: u32,
+    strides: Vec<(Location, i32)>,
+    tests: Vec<Test>,
+}
+
+/// A comparison `tied cond bound` in the first turn of a run.
+#[derive(PartialEq)]
+struct Test {
+    tie: Tie,
+    cond: Cond,
+    bound: Interval,
+}
+
+pub(super) struct Runs {
+    runs: Vec<Run>,
+    /// How many more steps the turns that are skipped may stand for.
+    allowance: u32,
+}
+
+impl Runs {
+    pub(super) fn new(allowance: u32) -> Self {
+        Self { runs: Vec::new(), allowance }
+    }
+}
+
+/// The heads of the loops of `program`, or none if it has a loop that bounds itself with `may_goto`.
+pub(super) fn loop_heads(program: &Program) -> Vec<Slot> {
+    let jumps_back = |(slot, insn)| jump_target(slot, insn).is_some_and(|target| target <= slot);
+    let has_may_goto = |(slot, insn)| may_goto_target(slot, insn).is_some();
+    if !program.code.iter().any(jumps_back) || program.code.iter().any(has_may_goto) {
+        return Vec::new();
+    }
+    let successors = |slot: Slot| {
+        let insn: Insn = program.code[slot];
+        [insn.falls_through().then(|| slot.after(insn)), jump_target(slot, insn)]
+    };
+    // Many backward jumps are no loops. A depth-first search tells: a loop leads back to an open instruction.
+    let mut is_open: Vec<Option<bool>> = vec![None; program.code.len()];
+    let mut path: Vec<_> = program.functions.iter().map(|function| (function.slots.start, 0)).collect();
+    let mut heads = Vec::new();
+    while let Some((slot, done)) = path.pop() {
+        is_open[slot.index()] = Some(done < 2);
+        let Some(&next) = successors(slot).get(done) else { continue };
+        path.push((slot, done + 1));
+        match next.map(|next| (next, is_open[next.index()])) {
+            Some((next, None)) => path.push((next, 0)),
+            Some((next, Some(true))) => heads.push(next),
+            _ => {}
+        }
+    }
+    heads
+}
+
+impl Walk<'_> {
+    /// Makes the path, which is at the head of a loop, stand for every later turn too. If it is not coming
+    /// round a counted loop, it leaves its run instead.
+    pub(super) fn summarize_turns(&mut self) {
+        let here = (self.context(), self.state.slot);
+        let run = self.state.run.filter(|run| self.runs.runs[run.0 as usize].head == here);
+        if run.and_then(|run| self.next_turn(run)).is_none() {
+            self.state.run = None;
+            self.state.update_cells(|_, cell| cell.tie.is_some(), |_, cell| cell.tie = None);
+        }
+    }
+
+    pub(super) fn begin_run(&mut self) {
+        let id = RunId(self.runs.runs.len() as u32);
+        self.state.run = Some(id);
+        self.state.update_cells(
+            |_, cell| cell.value != Value::Uninit,
+            |location, cell| cell.tie = Some(Tie::new(id, location, &cell.value)),
+        );
+        self.runs.runs.push(Run {
+            head: (self.context(), self.state.slot),
+            first: self.state.clone(),
+            latest: None,
+            began: (self.facts.steps, self.pending.len()),
+            cost: None,
+            charged: 0,
+            strides: Vec::new(),
+            tests: Vec::new(),
+        });
+    }
+
+    fn next_turn(&mut self, id: RunId) -> Option<()> {
+        let (run, state) = (&mut self.runs.runs[id.0 as usize], &mut *self.state);
+        let stepping = run.stepping(state);
+        let limits = stepping.iter().filter_map(|&(location, stride)| {
+            Some((run.turn_limit(location, stride, state.cell(location)?.value.scalar()?)?, location))
+        });
+        let (turns, counter) = limits.min()?;
+
+        // A program that is near one of Linux's limits is left to the full walk, which knows on which side.
+        let so_far = (self.facts.steps - run.began.0, self.pending.len().saturating_sub(run.began.1));
+        let (steps, forks) = *run.cost.get_or_insert(so_far);
+        let skipped = turns.saturating_sub(run.charged).saturating_mul(steps);
+        let has_room = run.began.1 + turns as usize * forks <= PENDING_LIMIT * 7 / 8;
+        let allowance = self.runs.allowance.checked_sub(skipped).filter(|_| has_room)?;
+
+        // Packet pointers that were related and take the same strides stay related.
+        let mut ids = SmallVec::<[(u32, i32); 4]>::new();
+        let mut values = SmallVec::<[(Location, Value); 4]>::new();
+        for &(location, stride) in &stepping {
+            let value = match (&run.first.cell(location)?.value, &state.cell(location)?.value) {
+                (Value::Scalar(first), _) => {
+                    Value::Scalar(stepped_number(first, stride, turns, location == counter)?)
+                }
+                (Value::Pointer(first), Value::Pointer(now)) => {
+                    let mut pointer = stepped_pointer(first, now, stride, turns)?;
+                    if pointer.region.is_packet_data() {
+                        let known = ids.iter().position(|&known| known == (first.id, stride));
+                        pointer.id = self.last_id + 1 + known.unwrap_or(ids.len()) as u32;
+                        ids.push((first.id, stride));
+                    }
+                    Value::Pointer(pointer)
+                }
+                _ => return None,
+            };
+            values.push((location, value));
+        }
+        self.last_id += ids.len() as u32;
+        self.runs.allowance = allowance;
+        run.charged = run.charged.max(turns);
+
+        let widened = |location, cell: &Cell| {
+            let (old, new) = (run.latest.as_ref()?.cell(location)?.value.scalar()?, cell.value.scalar()?);
+            (old != new).then(|| old.widen(new, &STOPS).reconciled().map_or(Value::UNKNOWN, Value::Scalar))
+        };
+        state.update_cells(
+            |location, cell| cell.tie.is_some() || widened(location, cell).is_some(),
+            |location, cell| {
+                let stepped = values.iter().find(|(place, _)| *place == location).map(|&(_, value)| value);
+                cell.tie = stepped.and(cell.tie).map(|tie| Tie { addend: 0, ..tie });
+                if let Some(value) = stepped.or_else(|| widened(location, cell)) {
+                    (cell.value, cell.link) = (value, None);
+                }
+            },
+        );
+        state.turns += 1;
+        run.latest = Some(Box::new(state.clone()));
+
+        // The end of the loop depends on the counter, even if nothing else does.
+        self.history.note_read(&self.state.segment, counter, Width::W32);
+        let source = self.source_at(counter);
+        self.history.note_precise(&self.state.segment, source);
+        Some(())
+    }
+
+    /// Notes a comparison of two numbers, in case it ends a loop.
+    pub(super) fn note_test(&mut self, width: Width, cond: Cond, left: &Cell, right: &Cell) {
+        let Some(run) = self.state.run.map(|run| &mut self.runs.runs[run.0 as usize]) else { return };
+        let view = View { size: width.size(), signed: cond.is_signed() || width == Width::W64 };
+        for (tied, cond, other) in [(left, cond, right), (right, cond.swapped(), left)] {
+            if let (Some(tie @ Tie { shift: 0, .. }), Some(other)) = (tied.tie, other.value.scalar()) {
+                let test = Test { tie, cond, bound: other.bounds(view) };
+                if run.latest.is_none() && !run.tests.contains(&test) {
+                    run.tests.push(test);
+                }
+            }
+        }
+    }
+}
+
+impl Run {
+    /// The values of `state` that have moved by their stride once more.
+    fn stepping(&mut self, state: &State) -> SmallVec<[(Location, i32); 4]> {
+        let mut stepping = SmallVec::new();
+        state.for_each_cell(|location, cell| {
+            let is_own = |tie: &Tie| tie.origin == location && tie.addend != 0 && tie.shift == 0;
+            let Some(Tie { addend, .. }) = cell.tie.filter(is_own) else { return };
+            if self.strides.iter().all(|&(known, _)| known != location) {
+                self.strides.push((location, addend));
+            }
+            stepping.extend(self.strides.iter().copied().filter(|&known| known == (location, addend)));
+        });
+        stepping
+    }
+
+    /// The least threshold that the turns so far cannot exceed, if the number at `location` is `now`.
+    fn turn_limit(&self, location: Location, stride: i32, now: &Scalar) -> Option<u32> {
+        // A counter that falls is mirrored, so that it rises.
+        let rising =
+            |bounds: Interval| if stride > 0 { bounds } else { Interval::new(-bounds.max, -bounds.min) };
+        let first = self.first.cell(location)?.value.scalar()?.bounds(View::S64);
+        let first = rising(first.fitting(View::S32).or(first.fitting(View::U32))?).min;
+        let step = i128::from(stride.unsigned_abs());
+        let turns = (rising(now.bounds(View::S64)).max - first) / step;
+        let threshold = |test: &Test| {
+            let distance = rising(test.bound.map(|bound| bound - i128::from(test.tie.addend))).max - first;
+            match if stride > 0 { test.cond } else { test.cond.swapped() } {
+                Cond::Eq | Cond::Ne => (distance % step == 0).then(|| distance / step),
+                Cond::Lt | Cond::SLt | Cond::Ge | Cond::SGe => Some((distance + step - 1) / step),
+                Cond::Le | Cond::SLe | Cond::Gt | Cond::SGt => Some(distance / step + 1),
+                Cond::Set => None,
+            }
+        };
+        let thresholds = self.tests.iter().filter(|test| test.tie.origin == location).filter_map(threshold);
+        u32::try_from(thresholds.filter(|&threshold| threshold >= turns.max(1)).min()?).ok()
+    }
+}
+
+/// The least of `stride * k` for `k` from 1 to `turns`, and how much more the others are.
+fn progress(stride: i32, turns: u32) -> Option<(i32, Scalar)> {
+    let least = if stride > 0 { stride } else { stride.checked_mul(turns.try_into().ok()?)? };
+    let more_turns = Scalar::between(View::U64, Interval::new(0, turns - 1));
+    let step = Scalar::constant(stride.unsigned_abs().into());
+    Some((least, more_turns.apply(AluOp::Mul, Width::W64, &step, Kernel::Latest)?))
+}
+
+fn sum(left: &Scalar, right: &Scalar) -> Option<Scalar> {
+    left.apply(AluOp::Add, Width::W64, right, Kernel::Latest)
+}
+
+/// What a number that began in `first` is after 1 to `turns` turns. The counter, which gave that limit, is no
+/// further than the least advanced of `first` gets.
+fn stepped_number(first: &Scalar, stride: i32, turns: u32, is_counter: bool) -> Option<Scalar> {
+    let (least, more) = progress(stride, turns)?;
+    let all = sum(&sum(first, &Scalar::immediate(least))?, &more)?;
+    if !is_counter {
+        return Some(all);
+    }
+    let (first, everything) = (first.bounds(View::S64), View::S64.everything());
+    let furthest = i128::from(stride) * (i128::from(turns) + 1) - i128::from(stride.signum());
+    let reached = match stride {
+        0.. => Interval::new(everything.min, first.min + furthest),
+        _ => Interval::new(first.max + furthest, everything.max),
+    };
+    all.within(View::S64, reached)
+}
+
+/// The same for a pointer, which on this path has got to `now`.
+fn stepped_pointer(first: &Pointer, now: &Pointer, stride: i32, turns: u32) -> Option<Pointer> {
+    let (least, more) = progress(stride, turns)?;
+    let (offset, variable) = (first.offset.checked_add(least)?, sum(&first.variable, &more)?);
+    let is_sane = |offset: i64| offset.unsigned_abs() < OFFSET_LIMIT;
+    // Both what was checked before the loop and what the last turn checked still hold.
+    let from_first = first.reach.less(more.umax() as i64);
+    let from_now = now.reach.less(i64::from(now.offset) - i64::from(offset));
+    let reach = if first.region.is_packet_data() { from_first.max(from_now) } else { Reach::Bytes(0) };
+    [offset.into(), more.smax(), variable.smin(), variable.smax()]
+        .into_iter()
+        .all(is_sane)
+        .then_some(Pointer { offset, variable, reach, ..*now })
+}
