@@ -1,5 +1,6 @@
 //! `xdpfit apply`: makes the filter's maps equal a file.
 
+mod addresses;
 mod follow;
 mod rules_file;
 mod watch;

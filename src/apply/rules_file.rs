@@ -5,18 +5,14 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow};
-use rayon::prelude::*;
 use serde::Deserialize;
 use toml::Spanned;
-use toml::de::{DeArray, DeTable, DeValue, Deserializer};
 use xdpfit_loader::filter::{Rule, Rules};
 
+use super::addresses::{self, Fault};
 use crate::common::input::read_text;
 
 const VERSION: u32 = 1;
-
-/// How many addresses are parsed at once, and so how far past its first fault a long file is read.
-const PARSE_BATCH: usize = 1 << 17;
 
 /// How many characters of a faulty entry are quoted.
 const MAX_QUOTED: usize = 60;
@@ -31,9 +27,7 @@ struct Document {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Block {
-    /// Only checked here; see [`take_addresses`].
-    #[serde(rename = "addresses")]
-    _addresses: Vec<String>,
+    addresses: Vec<Spanned<String>>,
     address_files: Vec<Spanned<PathBuf>>,
     ports: Vec<Spanned<String>>,
     signature: Option<Spanned<String>>,
@@ -44,14 +38,16 @@ struct Block {
 pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<()>) -> Result<Rules> {
     before_reading(path)?;
     let text = read_text(path)?;
+    let mut rules = Rules::default();
+    let taken =
+        addresses::add_start_of_array(&mut rules, &text).map_err(|fault| blame(path, &text, fault))?;
+    let rest = [&text[..taken.start], &text[taken.end..]].concat();
     let at = |span: Range<usize>, problem: &dyn Display| {
-        let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-        anyhow!("{}:{line}: {problem}", path.display())
+        let offset = span.start + if span.start < taken.start { 0 } else { taken.len() };
+        at_line(path, &text, offset, problem)
     };
     let invalid = |error: toml::de::Error| at(error.span().unwrap_or_default(), &error.message());
-    let mut table = DeTable::parse(&text).map_err(invalid)?;
-    let addresses = take_addresses(table.get_mut());
-    let Document { version, block } = Document::deserialize(Deserializer::from(table)).map_err(invalid)?;
+    let Document { version, block } = toml::from_str(&rest).map_err(invalid)?;
     if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
         return Err(at(
             version.span(),
@@ -62,10 +58,12 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
     let block = block
         .ok_or_else(|| at(0..0, &"there is no [block] table; to block nothing, write `[block]` alone"))?;
 
-    let mut rules = Rules::default();
-    let addresses =
-        addresses.iter().map(|entry| (entry.span(), entry.get_ref().as_str().unwrap_or_default()));
-    add_addresses(&mut rules, addresses).map_err(|(span, error)| at(span, &error))?;
+    let key = |entry: &Spanned<String>| {
+        Rule::address_key(entry.get_ref()).map_err(|error| at(entry.span(), &quote(entry.get_ref(), error)))
+    };
+    rules.insert_addresses(block.addresses.iter().map(key).collect::<Result<_>>()?).map_err(
+        |(index, error)| at(block.addresses[index].span(), &quote(block.addresses[index].get_ref(), error)),
+    )?;
     let mut add = |entries: &[Spanned<String>], parse: fn(&str) -> Result<Rule>| {
         entries.iter().try_for_each(|entry| {
             let added = parse(entry.get_ref()).and_then(|rule| Ok(rules.insert(rule)?));
@@ -79,50 +77,20 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
     for entry in &block.address_files {
         let list = path.parent().unwrap_or(path).join(entry.get_ref());
         before_reading(&list)?;
-        let addresses = read_text(&list).map_err(|error| at(entry.span(), &format_args!("{error:#}")))?;
-        add_list(&mut rules, &addresses)
-            .map_err(|(line, error)| anyhow!("{}:{line}: {error}", list.display()))?;
+        let text = read_text(&list).map_err(|error| at(entry.span(), &format_args!("{error:#}")))?;
+        addresses::add_list(&mut rules, &text).map_err(|fault| blame(&list, &text, fault))?;
     }
     Ok(rules)
 }
 
-/// Takes out the addresses, if they are all strings. There may be very many, and serde would copy each.
-fn take_addresses<'a>(document: &mut DeTable<'a>) -> DeArray<'a> {
-    if let Some(DeValue::Table(block)) = document.get_mut("block").map(Spanned::get_mut)
-        && let Some(DeValue::Array(addresses)) = block.get_mut("addresses").map(Spanned::get_mut)
-        && addresses.iter().all(|entry| entry.get_ref().is_str())
-    {
-        return std::mem::replace(addresses, DeArray::new());
-    }
-    DeArray::new()
+fn blame(path: &Path, text: &str, (span, error): Fault) -> Error {
+    at_line(path, text, span.start, &quote(text[span].trim(), error))
 }
 
-/// Adds one address a line. `#` or `;` starts a comment. An error comes with its line's number.
-fn add_list(rules: &mut Rules, text: &str) -> Result<(), (usize, Error)> {
-    // A carriage return ends a line even alone, or a first comment would swallow such a file whole.
-    let lines = text.lines().flat_map(|line| line.split('\r'));
-    let entries = lines
-        .map(|line| line[..line.bytes().position(|byte| b"#;".contains(&byte)).unwrap_or(line.len())].trim());
-    add_addresses(rules, (1..).zip(entries).filter(|(_, entry)| !entry.is_empty()))
-}
-
-/// Adds addresses that each have a place in a file. An error comes with the place of the first fault.
-fn add_addresses<'a, Place: Sync>(
-    rules: &mut Rules,
-    mut entries: impl Iterator<Item = (Place, &'a str)>,
-) -> Result<(), (Place, Error)> {
-    loop {
-        let batch: Vec<_> = entries.by_ref().take(PARSE_BATCH).collect();
-        if batch.is_empty() {
-            return Ok(());
-        }
-        let parsed: Vec<_> =
-            batch.par_iter().with_min_len(4096).map(|(_, entry)| Rule::address(entry)).collect();
-        rules.reserve(batch.len());
-        for ((place, entry), rule) in batch.into_iter().zip(parsed) {
-            rule.and_then(|rule| rules.insert(rule)).map_err(|error| (place, quote(entry, error)))?;
-        }
-    }
+fn at_line(path: &Path, text: &str, offset: usize, problem: &dyn Display) -> Error {
+    let before = &text[..text.floor_char_boundary(offset)];
+    let line = 1 + before.matches(['\n', '\r']).count() - before.matches("\r\n").count();
+    anyhow!("{}:{line}: {problem}", path.display())
 }
 
 fn hex_signature(text: &str) -> Result<Rule> {

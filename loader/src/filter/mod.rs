@@ -7,6 +7,7 @@ mod counters;
 mod layout;
 mod queue;
 mod rule;
+mod rules;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,8 @@ use std::os::fd::OwnedFd;
 pub use counters::{Counter, Traffic};
 pub use queue::{Action, Change, Queue};
 use rayon::prelude::*;
-pub use rule::{Protocol, Rule, RuleError, Rules, Signature};
+pub use rule::{Protocol, Rule, RuleError, Signature};
+pub use rules::Rules;
 use xdpfit_bpf::{MapDef, MapId, MapKind, Program};
 
 use crate::instance::{Home, Instance};
@@ -28,7 +30,7 @@ use crate::{Attachment, Error, Interface, Mode, Record};
 const HOST_BATCH: usize = 32_768;
 const CARD_BATCH: usize = 32;
 /// The kernel spends a batch waiting for memory, so threads share one that is larger than this.
-const THREAD_BATCH: usize = 2048;
+const THREAD_BATCH: usize = 1024;
 
 /// One of the filter's maps. Rules are sent in this order, so the few do not wait behind the many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use rustc_hash::FxHashSet;
-
 use super::Table;
 use super::layout::{MAX_ADDRESSES, Matcher, TCP, UDP, port_key};
 use crate::sys::Entries;
@@ -44,7 +42,7 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
+    pub(super) const ALL: [Self; 2] = [Self::Tcp, Self::Udp];
 
     fn name(self) -> &'static str {
         match self {
@@ -81,7 +79,7 @@ impl Signature {
         value.extend(pattern.into_iter().chain(mask).chain([filler]).flat_map(u64::to_ne_bytes));
     }
 
-    fn decode(value: &[u8]) -> Option<Self> {
+    pub(super) fn decode(value: &[u8]) -> Option<Self> {
         let words: Vec<_> =
             value.as_chunks().0.iter().map(|&word| u128::from(u64::from_ne_bytes(word))).collect();
         let [pattern_low, pattern_high, mask_low, mask_high, _] = words[..] else { return None };
@@ -105,17 +103,24 @@ pub enum Rule {
 impl Rule {
     /// Reads an address such as `192.0.2.7` or `2001:db8::7`. A prefix that covers one address will do.
     pub fn address(text: &str) -> Result<Self, RuleError> {
+        Self::address_key(text).map(Self::from_key)
+    }
+
+    /// Reads an address as [`Self::address`] does, and maps an IPv4 one into IPv6, as the filter does.
+    pub fn address_key(text: &str) -> Result<Ipv6Addr, RuleError> {
         if let Ok(address) = text.parse() {
-            return Ok(Self::Address(address));
+            return Ok(key_of(address));
         }
         let (address, prefix) = text.trim().split_once('/').unzip();
         let address: IpAddr = address.unwrap_or(text.trim()).parse().map_err(|_| RuleError::NotAnAddress)?;
         match (address, prefix) {
-            (_, None) | (IpAddr::V4(_), Some("32")) | (IpAddr::V6(_), Some("128")) => {
-                Ok(Self::Address(address))
-            }
+            (_, None) | (IpAddr::V4(_), Some("32")) | (IpAddr::V6(_), Some("128")) => Ok(key_of(address)),
             _ => Err(RuleError::Prefix),
         }
+    }
+
+    pub(super) fn from_key(key: Ipv6Addr) -> Self {
+        Self::Address(key.to_canonical())
     }
 
     /// Reads a port such as `udp/1900`, in either letter case.
@@ -157,10 +162,16 @@ impl Rule {
             Self::Port(protocol, port) => {
                 keys.extend_from_slice(&port_key(protocol as u8, port).to_ne_bytes())
             }
-            Self::Address(IpAddr::V4(address)) => keys.extend_from_slice(&address.to_ipv6_mapped().octets()),
-            Self::Address(IpAddr::V6(address)) => keys.extend_from_slice(&address.octets()),
+            Self::Address(address) => keys.extend_from_slice(&key_of(address).octets()),
         }
         values.push(PRESENT);
+    }
+}
+
+pub(super) fn key_of(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
     }
 }
 
@@ -171,95 +182,5 @@ impl fmt::Display for Rule {
             Self::Port(protocol, port) => write!(f, "port {}/{port}", protocol.name()),
             Self::Address(address) => write!(f, "address {address}"),
         }
-    }
-}
-
-/// A set of rules that fits the filter's maps.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Rules {
-    set: FxHashSet<Rule>,
-    addresses: usize,
-    has_signature: bool,
-}
-
-impl Rules {
-    /// Adds a rule, unless it is there already.
-    pub fn insert(&mut self, rule: Rule) -> Result<(), RuleError> {
-        let (rule, lacks_room) = match rule {
-            // An IPv4 address and its IPv6 mapping are one key.
-            Rule::Address(address) => (
-                Rule::Address(address.to_canonical()),
-                (self.addresses == MAX_ADDRESSES).then_some(RuleError::TooManyAddresses),
-            ),
-            Rule::Signature(_) => (rule, self.has_signature.then_some(RuleError::SecondSignature)),
-            Rule::Port(..) => (rule, None),
-        };
-        if let Some(error) = lacks_room.filter(|_| !self.set.contains(&rule)) {
-            return Err(error);
-        }
-        if self.set.insert(rule) {
-            self.addresses += usize::from(rule.table() == Table::Addresses);
-            self.has_signature |= rule.table() == Table::Signature;
-        }
-        Ok(())
-    }
-
-    /// Makes room for this many more rules, or as many as can fit.
-    pub fn reserve(&mut self, count: usize) {
-        self.set.reserve(count.min(MAX_ADDRESSES));
-    }
-
-    /// The number of rules.
-    pub fn len(&self) -> usize {
-        self.set.len()
-    }
-
-    /// Whether nothing is blocked.
-    pub fn is_empty(&self) -> bool {
-        self.set.is_empty()
-    }
-
-    /// Whether payloads are searched.
-    pub fn has_signature(&self) -> bool {
-        self.has_signature
-    }
-
-    /// The rules that `other` lacks, in no particular order.
-    pub(super) fn without<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Rule> {
-        self.set.difference(&other.set).copied()
-    }
-
-    /// The rules behind the signature's value and the keys of the other two tables. A port key with another
-    /// protocol can match no packet, and is passed over.
-    pub(super) fn decode(signature: Option<&[u8]>, ports: &[u8], addresses: &[u8]) -> Self {
-        let signature = signature.and_then(Signature::decode).map(Rule::Signature);
-        let ports = ports.as_chunks().0.iter().map(|&key| u32::from_ne_bytes(key)).filter_map(|key| {
-            let protocol =
-                Protocol::ALL.into_iter().find(|&protocol| port_key(protocol as u8, key as u16) == key)?;
-            Some(Rule::Port(protocol, key as u16))
-        });
-        let addresses = addresses
-            .as_chunks::<16>()
-            .0
-            .iter()
-            .map(|&key| Rule::Address(Ipv6Addr::from(key).to_canonical()));
-        let set: FxHashSet<_> = addresses.chain(ports).chain(signature).collect();
-        let addresses = set.iter().filter(|rule| rule.table() == Table::Addresses).count();
-        Self { set, addresses, has_signature: signature.is_some() }
-    }
-}
-
-/// A summary, such as `2 addresses, 1 port and no signature`.
-impl fmt::Display for Rules {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ports = self.len() - self.addresses - usize::from(self.has_signature);
-        let (addresses, plural) = (self.addresses, |count, ending| if count == 1 { "" } else { ending });
-        let signature = if self.has_signature { "a" } else { "no" };
-        write!(
-            f,
-            "{addresses} address{}, {ports} port{} and {signature} signature",
-            plural(addresses, "es"),
-            plural(ports, "s")
-        )
     }
 }
