@@ -7,6 +7,7 @@ mod btf;
 mod btf_ext;
 mod edit;
 mod elf;
+mod fixed_layouts;
 mod link;
 mod maps;
 

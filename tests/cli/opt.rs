@@ -270,3 +270,23 @@ fn plain_bytecode_stays_plain() {
     xdpfit!("opt", "--raw", input, "-o", output).with_status(0);
     xdpfit!("check", "--raw", output).with_status(0);
 }
+
+#[test]
+fn relocations_that_no_kernel_changes_are_taken_as_compiled() {
+    let (scratch, input) = (Scratch::new(), fixture("relocated"));
+    let output = scratch.path("out.o");
+    xdpfit!("opt", input, "-o", output).with_status(0);
+    xdpfit!("check", output).with_status(0);
+    check_loads(&output);
+    if skip::without_root() || skip::without_tool("bpftool") {
+        return;
+    }
+    // libbpf reports each as `patched insn #1 (LDX/ST/STX) off 4 -> 4`.
+    let log = in_a_namespace(r#"bpftool --debug prog load "$0" /sys/fs/bpf/program"#, &input).stderr;
+    let patches: Vec<_> = log.lines().filter(|line| line.contains("patched insn")).collect();
+    assert!(patches.len() >= 10, "{log}");
+    for patch in patches {
+        let (old, new) = patch.split_once(" -> ").unwrap();
+        assert!(old.ends_with(&format!(" {new}")), "{patch}");
+    }
+}

@@ -68,8 +68,9 @@ impl<'a> Type<'a> {
 pub(super) struct Member<'a> {
     pub(super) name: Cow<'a, str>,
     pub(super) id: TypeId,
-    pub(super) offset: u32,
-    pub(super) is_bit_field: bool,
+    pub(super) bit_offset: u32,
+    /// The width, if it is a bit field.
+    pub(super) bit_field: Option<u32>,
 }
 
 pub(super) struct Btf<'a> {
@@ -172,12 +173,30 @@ impl<'a> Btf<'a> {
     /// The members, if this is a struct.
     pub(super) fn members(&self, id: TypeId) -> Result<impl Iterator<Item = Result<Member<'a>>>> {
         let found = Some(self.resolve(id)?).filter(|found| found.kind == STRUCT).unwrap_or_default();
+        Ok(found.records().map(|record| self.read_member(record)))
+    }
+
+    /// The member at `index`, if this is a struct or a union that has so many.
+    pub(super) fn member(&self, id: TypeId, index: usize) -> Result<Option<Member<'a>>> {
+        let found = Some(self.resolve(id)?).filter(|found| matches!(found.kind, STRUCT | UNION));
+        found.and_then(|found| found.records().nth(index)).map(|record| self.read_member(record)).transpose()
+    }
+
+    fn read_member(&self, [name, id, bits]: [u32; 3]) -> Result<Member<'a>> {
         // The top byte of an offset may hold the width of a bit field.
-        let member = |[name, id, bits]: [u32; 3]| {
-            let (offset, is_bit_field) = ((bits & 0xff_ffff) / 8, bits >> 24 != 0);
-            Ok(Member { name: self.string(name)?, id: TypeId(id), offset, is_bit_field })
-        };
-        Ok(found.records().map(member))
+        let (bit_offset, bit_field) = (bits & 0xff_ffff, Some(bits >> 24).filter(|&width| width != 0));
+        Ok(Member { name: self.string(name)?, id: TypeId(id), bit_offset, bit_field })
+    }
+
+    /// The name of the type behind any typedefs, which is empty if it has none.
+    pub(super) fn tag_of(&self, id: TypeId) -> Result<Cow<'a, str>> {
+        self.string(self.resolve(id)?.name)
+    }
+
+    /// The type of the elements, if this is an array.
+    pub(super) fn element(&self, id: TypeId) -> Result<Option<TypeId>> {
+        let array = Some(self.resolve(id)?).filter(|found| found.kind == ARRAY);
+        Ok(array.and_then(|array| array.records().next()).map(|[element, _, _]| TypeId(element)))
     }
 
     /// The number in `__uint(name, N)`, which is declared as a pointer to an array of N elements.
@@ -197,8 +216,8 @@ impl<'a> Btf<'a> {
         let Some(pointee) = self.pointee(id)? else { return Ok(None) };
         for member in self.members(pointee)? {
             let member = member?;
-            if self.string(self.resolve(member.id)?.name)? == "bpf_spin_lock" {
-                return Ok(Some(member.offset));
+            if self.tag_of(member.id)? == "bpf_spin_lock" {
+                return Ok(Some(member.bit_offset / 8));
             }
         }
         Ok(None)
@@ -206,9 +225,7 @@ impl<'a> Btf<'a> {
 
     /// T in `__array(name, T)`, which is declared as an array of pointers to T.
     pub(super) fn encoded_element(&self, id: TypeId) -> Result<Option<TypeId>> {
-        let array = Some(self.resolve(id)?).filter(|found| found.kind == ARRAY);
-        let element = array.and_then(|array| array.records().next());
-        element.map_or(Ok(None), |[element, _, _]| self.pointee(TypeId(element)))
+        self.element(id)?.map_or(Ok(None), |element| self.pointee(element))
     }
 
     /// How the kernel treats the function `id` in a program of this kind.

@@ -6,17 +6,21 @@ use std::sync::Arc;
 
 use super::btf::{self, Btf, TypeId};
 use super::elf::{Elf, word};
-use super::{Result, check_limit, damaged};
+use super::{Result, check_limit, damaged, fixed_layouts};
 use crate::{Object, Origin, SourceLine};
 
+const CORE_FIELD_OFFSET: u32 = 0;
 /// The one CO-RE relocation that the object itself answers.
 const CORE_LOCAL_TYPE_ID: u32 = 6;
+
+/// How many different fields are looked up. The relocations of any more are left to a kernel.
+const MAX_FIELDS: usize = 4096;
 
 #[derive(Default)]
 pub(super) struct BtfExt {
     pub(super) functions: BTreeMap<Origin, TypeId>,
     pub(super) lines: BTreeMap<Origin, SourceLine>,
-    /// The type that each CO-RE relocation is about.
+    /// The type that each CO-RE relocation is about, unless no kernel changes its instruction.
     pub(super) core_relocations: BTreeMap<Origin, TypeId>,
 }
 
@@ -33,8 +37,13 @@ impl BtfExt {
             ext.lines
                 .insert(origin, SourceLine { file, line: position >> 10, column: position & 0x3ff, text });
         }
-        for (origin, [id, _, kind]) in tables.records(6)? {
-            if kind != CORE_LOCAL_TYPE_ID {
+        let mut is_fixed = HashMap::new();
+        for (origin, [id, access, kind]) in tables.records(6)? {
+            let key = (id, access, kind);
+            if kind == CORE_FIELD_OFFSET && is_fixed.len() < MAX_FIELDS && !is_fixed.contains_key(&key) {
+                is_fixed.insert(key, fixed_layouts::is_fixed(btf, TypeId(id), &btf.string(access)?)?);
+            }
+            if kind != CORE_LOCAL_TYPE_ID && is_fixed.get(&key) != Some(&true) {
                 ext.core_relocations.insert(origin, TypeId(id));
             }
         }

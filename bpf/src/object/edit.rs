@@ -149,11 +149,14 @@ fn add_members(
     found: &mut Vec<Variable>,
 ) -> Result<()> {
     for member in btf.members(id)? {
-        let Member { name, id, offset, is_bit_field } = member?;
+        let Member { name, id, bit_offset, bit_field } = member?;
+        let offset = bit_offset / 8;
         if depth == 0 || found.len() >= MAX_MEMBERS {
             break;
         }
-        let Some(size) = btf.size_of(id)?.filter(|_| !is_bit_field && !name.is_empty()) else { continue };
+        let Some(size) = btf.size_of(id)?.filter(|_| bit_field.is_none() && !name.is_empty()) else {
+            continue;
+        };
         let start = whole.bytes.start.saturating_add(offset as usize);
         let bytes = start..start.saturating_add(size as usize);
         let part = Variable { name: format!("{}.{name}", whole.name), map: whole.map, bytes };
