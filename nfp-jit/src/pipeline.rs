@@ -10,6 +10,7 @@ use crate::lift::{self, Lifted};
 use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
 use crate::opt::{addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
+use crate::select::Costs;
 use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, select, sink};
 
 /// How often the passes that uncover work for each other may repeat.
@@ -130,16 +131,18 @@ fn lift_to_ssa(
 }
 
 fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
-    let mut passes = Passes { graph, options, is_swept: false };
+    let costs = &Costs::default();
+    let mut passes = Passes { graph, options, costs, is_swept: false };
     passes.run("lifting", |_| {})?;
     passes.simplify()?;
     if passes.run("division", divide::run)? {
         passes.simplify()?;
     }
     passes.run("gathering writes", |graph| writes::gather(graph, options.runs(Pass::Writes)))?;
-    passes.run("merging reads", |graph| reads::run(graph, options.runs(Pass::Reads)))?;
+    passes.run("merging reads", |graph| reads::run(graph, costs, options.runs(Pass::Reads)))?;
     passes.simplify_values()?;
-    let has_split = options.runs(Pass::Writes) && passes.run("splitting writes", writes::split)?;
+    let has_split =
+        options.runs(Pass::Writes) && passes.run("splitting writes", |graph| writes::split(graph, costs))?;
     if passes.run("forming addresses", addresses::run)? || has_split {
         passes.simplify_values()?;
     }
@@ -176,6 +179,7 @@ fn arrange(code: &mut emit::Code, options: &Options) -> Vec<ir::Block> {
 struct Passes<'a> {
     graph: &'a mut Graph,
     options: &'a Options,
+    costs: &'a Costs,
     /// Whether nothing has changed since the last sweep.
     is_swept: bool,
 }
@@ -206,7 +210,8 @@ impl Passes<'_> {
             return Ok(false);
         }
         self.sweep()?;
-        let changed = self.run("simplifying", simplify::run)?;
+        let costs = self.costs;
+        let changed = self.run("simplifying", |graph| simplify::run(graph, costs))?;
         self.is_swept = !changed;
         self.sweep().map(|()| changed)
     }

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::writes::overlap;
 use crate::analysis::{Flow, Scope};
 use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Term, Value, Values, table};
-use crate::select::{WORD, compose, equality, memory};
+use crate::select::{Costs, Places, WORD, equality, memory};
 
 /// How far a window may reach from its first load, and how wide it may be. The driver reads as far.
 const REACH: i32 = 64;
@@ -64,7 +64,7 @@ impl Use {
 }
 
 /// Replaces every [`Op::Load`]. Without `merge`, each gets a command of its own.
-pub(crate) fn run(graph: &mut Graph, merge: bool) {
+pub(crate) fn run(graph: &mut Graph, costs: &Costs, merge: bool) {
     let flow = graph.flow();
     let mut scope = Scope::new(graph, &flow);
     scope.walk(graph, |_, _| {});
@@ -75,8 +75,11 @@ pub(crate) fn run(graph: &mut Graph, merge: bool) {
     }
     let users =
         if merge { find_users(graph, &window_of, windows.len()) } else { vec![Vec::new(); windows.len()] };
-    let layouts: Vec<Layout> =
-        windows.iter().zip(&users).map(|(window, users)| window.best_layout(graph, &scope, users)).collect();
+    let layouts: Vec<Layout> = windows
+        .iter()
+        .zip(&users)
+        .map(|(window, users)| window.best_layout(graph, &scope, costs, users))
+        .collect();
 
     let mut words: Vec<Vec<Value>> = vec![Vec::new(); windows.len()];
     for &block in flow.order() {
@@ -249,12 +252,12 @@ impl Window {
         ((self.end - layout.start) as usize).div_ceil(4)
     }
 
-    fn best_layout(&self, graph: &Graph, scope: &Scope, users: &[(Fields, Use)]) -> Layout {
+    fn best_layout(&self, graph: &Graph, scope: &Scope, costs: &Costs, users: &[(Fields, Use)]) -> Layout {
         // The words do not exist yet, so they borrow the next free numbers.
         let word = |index: usize| Value::new(graph.nodes.len() + index);
         let zeros = |source: Value| if source < word(0) { scope.bounds(graph, source).zeros } else { 0 };
         let cost = |fields: &Fields, care: u32, into_transfer: bool| {
-            compose::cost_from_transfers(fields, care, &zeros, into_transfer, &|source| source >= word(0))
+            costs.of(fields, care, &zeros, Places { into_transfer, is_transfer: &|source| source >= word(0) })
         };
         let cost_below = |limit: u32, layout: Layout| {
             let laid_out =

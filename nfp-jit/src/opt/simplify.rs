@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::rules::{Bindings, Expression, Matcher};
 use crate::analysis::{Flow, Scope};
 use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Space, Value, Values};
-use crate::select::compose;
+use crate::select::{Costs, Places, compose};
 
 /// How many rewrites one instruction may cause. The rules end well before; this makes it certain.
 const FUEL: u32 = 64;
@@ -18,13 +18,14 @@ const FUEL: u32 = 64;
 const MAX_TERMS: usize = 8;
 
 /// Returns whether anything changed.
-pub(crate) fn run(graph: &mut Graph) -> bool {
+pub(crate) fn run(graph: &mut Graph, costs: &Costs) -> bool {
     let flow = graph.flow();
     let computed = FxHashMap::with_capacity_and_hasher(graph.nodes.len() / 4, FxBuildHasher);
     let mut simplifier = Simplifier {
         scope: Scope::new(graph, &flow),
         uses: graph.use_counts(),
         flow: &flow,
+        costs,
         graph,
         computed,
         block: ENTRY,
@@ -45,6 +46,7 @@ enum Reduced {
 struct Simplifier<'a> {
     graph: &'a mut Graph,
     flow: &'a Flow,
+    costs: &'a Costs,
     scope: Scope<'a>,
     /// Only a guide to what is worth doing: it is not exact once rewriting has begun.
     uses: SecondaryMap<Value, u32>,
@@ -271,7 +273,9 @@ impl Simplifier<'_> {
     /// Looks through the sources that are fields themselves, wherever that takes no more words.
     fn flattened(&self, mut fields: Fields) -> Fields {
         let inner = |source: Value| Fields::from_node(&self.graph.nodes[source]);
-        let cost = |fields: &Fields| compose::cost(fields, u32::MAX, &|source| self.zeros(source));
+        let cost = |fields: &Fields| {
+            self.costs.of(fields, u32::MAX, &|source| self.zeros(source), Places::REGISTERS)
+        };
         let mut candidates: Values = fields.sources().filter(|&source| inner(source).is_some()).collect();
         candidates.dedup();
         // All at once comes first: two halves of one word gain nothing apart.

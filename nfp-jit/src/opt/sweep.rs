@@ -82,9 +82,13 @@ pub(crate) fn needed(graph: &Graph, incoming: &Incoming, keep: Keep) -> Secondar
         pending.extend(data.body.iter().filter(is_kept).chain(data.end.operands()));
     }
     let mut needed = table(graph.nodes.len());
+    pending.retain(|&value| !std::mem::replace(&mut needed[value], true));
     while let Some(value) = pending.pop() {
-        if !std::mem::replace(&mut needed[value], true) {
-            pending.extend(incoming.inputs(graph, value).iter().map(|&input| graph.resolve(input)));
+        for &input in incoming.inputs(graph, value) {
+            let input = graph.resolve(input);
+            if !std::mem::replace(&mut needed[input], true) {
+                pending.push(input);
+            }
         }
     }
     needed

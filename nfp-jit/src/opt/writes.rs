@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use crate::analysis::{Bounds, Scope};
 use crate::ir::{ByteOrder, Cursor, Fields, Graph, Node, Op, Site, Space, Term, Value};
-use crate::select::{WORD, compose, memory};
+use crate::select::{Costs, Places, WORD, memory};
 
 /// The most bytes that one command writes.
 const MAX_BYTES: usize = 32;
@@ -160,7 +160,7 @@ fn emit(cursor: &mut Cursor, base: Value, offset: i32, bytes: &[Fields], order: 
 
 /// Cuts each [`Op::Write`] where a second command is cheaper than moving bytes between words. Returns
 /// whether there was any.
-pub(crate) fn split(graph: &mut Graph) -> bool {
+pub(crate) fn split(graph: &mut Graph, costs: &Costs) -> bool {
     if !graph.nodes.values().any(|node| matches!(node.op, Op::Write { .. })) {
         return false;
     }
@@ -182,7 +182,10 @@ pub(crate) fn split(graph: &mut Graph) -> bool {
             let bytes: Vec<Fields> = (0..bytes.into()).map(byte).collect();
             let address_cost =
                 |start: usize| memory::address_cost(graph, Space::Packet, args[0], offset + start as i32);
-            let cuts = cheapest_cuts(&bytes, address_cost, &|source| scope.bounds(graph, source).zeros);
+            let cuts = cheapest_cuts(&bytes, address_cost, |word, care| {
+                let places = Places { into_transfer: true, ..Places::REGISTERS };
+                costs.of(word, care, &|source| scope.bounds(graph, source).zeros, places)
+            });
             let mut cursor = Cursor { site: graph.sites[value], graph, block };
             for (range, order) in cuts {
                 emit(&mut cursor, args[0], offset + range.start as i32, &bytes[range], order);
@@ -196,12 +199,12 @@ pub(crate) fn split(graph: &mut Graph) -> bool {
 fn cheapest_cuts(
     bytes: &[Fields],
     address_cost: impl Fn(usize) -> u32,
-    zeros: &dyn Fn(Value) -> u32,
+    transfer_cost: impl Fn(&Fields, u32) -> u32,
 ) -> Vec<(Range<usize>, ByteOrder)> {
     const ORDERS: [ByteOrder; 2] = [ByteOrder::Little, ByteOrder::Big];
     let word_cost = |start: usize, length: usize, order: ByteOrder| {
         let (fields, care) = word(&bytes[start..start + length], order);
-        compose::cost_into_transfer(&fields, care, zeros)
+        transfer_cost(&fields, care)
     };
     let word_costs = vec![[const { [const { OnceCell::new() }; 4] }; 2]; bytes.len()];
     let command_cost = |start: usize, end: usize| memory::write_cost(end - start) + address_cost(start);

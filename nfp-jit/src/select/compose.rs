@@ -21,26 +21,7 @@ pub(crate) fn cost(fields: &Fields, care: u32, zeros: Zeros) -> u32 {
     plan(fields, care, zeros, false).cost()
 }
 
-/// The cost with the result in a write transfer register, which cannot be read or merged into.
-pub(crate) fn cost_into_transfer(fields: &Fields, care: u32, zeros: Zeros) -> u32 {
-    total_cost(&plan(fields, care, zeros, true), true)
-}
-
-/// The cost where some sources are in read transfer registers, two of which cannot stand together.
-pub(crate) fn cost_from_transfers(
-    fields: &Fields,
-    care: u32,
-    zeros: Zeros,
-    into_transfer: bool,
-    is_transfer: &dyn Fn(Value) -> bool,
-) -> u32 {
-    let plan = plan(fields, care, zeros, into_transfer);
-    let is_transfer = |source: &Source| matches!(*source, Source::Value(value) if is_transfer(value));
-    let clashes = plan.steps.iter().filter(|step| step.sources().filter(is_transfer).count() == 2);
-    total_cost(&plan, into_transfer) + WORD * clashes.count() as u32
-}
-
-fn total_cost(plan: &Plan, into_transfer: bool) -> u32 {
+pub(super) fn total_cost(plan: &Plan, into_transfer: bool) -> u32 {
     let merges = plan.steps.last().is_some_and(|step| matches!(step.kind, Kind::Insert { .. }));
     let finish = match plan.result {
         _ if !into_transfer => 0,

@@ -6,6 +6,7 @@
 
 mod branch;
 pub(crate) mod compose;
+mod costs;
 mod demand;
 pub(crate) mod equality;
 pub(crate) mod memory;
@@ -22,6 +23,7 @@ use smallvec::SmallVec;
 use crate::analysis::{Bounds, Flow, Scope};
 use crate::ir::{Block, ENTRY, Graph, Op, Site, Value, table};
 use crate::mir::{self, Input, Inputs, Inst, Kind, Place, Test};
+pub(crate) use costs::{Costs, Places};
 pub(crate) use plan::WORD;
 use plan::{Plan, Source};
 
