@@ -110,6 +110,11 @@ pub enum Reason {
     InfiniteLoop,
     #[error("the verifier cannot bound this loop: it gave up after {turns} turns, at {limit}")]
     UnboundedLoop { turns: u32, limit: Limit },
+    #[error(
+        "the paths through this loop multiply: the verifier gave up in turn {turns}, at {}",
+        Limit::Steps
+    )]
+    MultiplyingLoop { turns: u32 },
     #[error("the program has too many paths: the verifier gave up at {0}")]
     TooManyPaths(Limit),
 }
@@ -198,6 +203,10 @@ pub enum Cause {
     NarrowCopy,
     #[error("the pointer is lost here: the result is only a number")]
     PointerBecameNumber,
+    #[error(
+        "the pointer is lost here: Linux 6.12 has lost the bounds of this offset; test it, and not a sum of it"
+    )]
+    DoubtfulOffset,
     #[error("the pointer is lost here: this call may move the packet")]
     PacketMoved,
     #[error("the pointer is lost here: this call releases it")]
@@ -231,7 +240,9 @@ impl Refusal {
     pub fn is_out_of_steps(&self) -> bool {
         matches!(
             self.reason,
-            Reason::TooManyPaths(Limit::Steps) | Reason::UnboundedLoop { limit: Limit::Steps, .. }
+            Reason::TooManyPaths(Limit::Steps)
+                | Reason::MultiplyingLoop { .. }
+                | Reason::UnboundedLoop { limit: Limit::Steps, .. }
         )
     }
 
@@ -309,7 +320,7 @@ impl Reason {
             Unreleased | SpinLock(_) => Category::Resource,
             Recursion | StackTooLarge { .. } | CallsTooDeep { .. } => Category::Stack,
             InfiniteLoop | UnboundedLoop { .. } => Category::Loop,
-            TooManyPaths(_) => Category::Complexity,
+            TooManyPaths(_) | MultiplyingLoop { .. } => Category::Complexity,
         }
     }
 
@@ -349,6 +360,10 @@ impl Reason {
                 "cap the turns with a constant, and walk a pointer that is compared with the end on each: `for \
                  (int i = 0; i < 1500 && p + 1 <= end; i++, p++)` in C, `for _ in 0..1500 { if p.add(1) > end { \
                  break; } ..; p = p.add(1); }` in Rust"
+            }
+            Self::MultiplyingLoop { .. } => {
+                "each turn is walked once for every value of a number that only some turns change and that is tested \
+                 later, such as a count of matches: allow fewer turns, or keep that number in a map's value"
             }
             Self::TooManyPaths(_) => {
                 "move part of the work to a global function, which is verified only once, or branch less on \

@@ -227,13 +227,32 @@ impl Scalar {
         let possible = bounds.into_iter().all(|(view, interval)| {
             interval.is_none_or(|interval| result.restrict(view, interval).is_some())
         });
-        // Only the operands of an impossible path contradict each other, and there any result will do.
-        result.reconciled().filter(|_| possible).unwrap_or(Self::UNKNOWN)
+        // Only the operands of an impossible path contradict each other, and there any result is sound.
+        if possible {
+            result.reconciled().unwrap_or_else(|| result.reconciled_by_force())
+        } else {
+            Self::UNKNOWN
+        }
     }
 
     /// Tightens each description by the others. `None` if they contradict each other.
     pub(crate) fn reconciled(self) -> Option<Self> {
         if self.umax() <= i32::MAX as u64 { self.reconciled_if_small() } else { self.reconciled_in_general() }
+    }
+
+    /// What Linux 6.12 makes of descriptions that may contradict each other. A bit that the bounds say is 1 is then 1,
+    /// whatever was known of it, and bounds that still allow no number are dropped.
+    fn reconciled_by_force(self) -> Self {
+        let shared = |size: Size| {
+            let [unsigned, signed] = [View::unsigned(size), View::signed(size)].map(|view| self.bounds(view));
+            let (bits, signed) = (self.bits.truncate(size), if signed.min >= 0 { signed } else { unsigned });
+            // These ends may be the wrong way round.
+            let (min, max) = (unsigned.min.max(signed.min) as u64, unsigned.max.min(signed.max) as u64);
+            KnownBits::of_range(min.max(bits.ones()), max.min(bits.possible()))
+        };
+        let low = KnownBits::UNKNOWN.with_low(Size::Word, shared(Size::Word));
+        let forced = Self { bits: self.bits.meet(shared(Size::Double)).meet(low), ..self };
+        forced.reconciled().unwrap_or_else(|| forced.without_bounds())
     }
 
     /// A short cut for most numbers: below 2^31 every view reads the same, so one interval serves them all.

@@ -17,6 +17,7 @@ mod history;
 mod induction;
 mod loops;
 mod memory;
+mod progress;
 mod prune;
 mod stack;
 mod stack_access;
@@ -180,8 +181,14 @@ impl Walk<'_> {
             let slot = self.state.slot;
             let (insn, point) = (self.program.code[slot], self.points[slot.index()]);
             self.facts.steps += 1;
+            self.state.length += 1;
             if self.facts.steps > self.step_limit {
-                return Err(self.trails.too_complex(self.program, &self.state, Limit::Steps));
+                return Err(self.trails.too_complex(
+                    self.program,
+                    &self.state,
+                    Limit::Steps,
+                    self.facts.steps,
+                ));
             }
             if point.is_head {
                 self.summarize_turns();
@@ -274,7 +281,12 @@ impl Walk<'_> {
     /// Leaves `other` to be walked once the current path is done.
     fn postpone(&mut self, other: Box<State>) -> Result<(), Refusal> {
         if self.pending.len() == PENDING_LIMIT {
-            return Err(self.trails.too_complex(self.program, &self.state, Limit::PendingJumps));
+            return Err(self.trails.too_complex(
+                self.program,
+                &self.state,
+                Limit::PendingJumps,
+                self.facts.steps,
+            ));
         }
         self.history.fork(&other.segment);
         self.pending.push(other);

@@ -24,6 +24,23 @@ impl Scalar {
         Some(Self::derive(operation.bits().truncate(size), bounds))
     }
 
+    /// The 64-bit sums as Linux 6.12 gives them to a linked copy: each description is moved alone, and one that
+    /// overflows is not restored from the others.
+    pub(crate) fn plus_unreconciled(&self, other: &Self) -> Self {
+        let operation = Operation {
+            op: AluOp::Add,
+            size: Size::Double,
+            left: self,
+            right: other,
+            kernel: Kernel::Linux6_12,
+        };
+        let mut sum = Self { bits: operation.bits(), ..Self::UNKNOWN };
+        for view in View::ALL {
+            sum.set_bounds(view, operation.bounds(view).unwrap_or(view.everything()));
+        }
+        sum
+    }
+
     /// The results of `-self`, or `None` as for [`Self::apply`].
     pub(crate) fn negate(&self, width: Width, kernel: Kernel) -> Option<Self> {
         Self::ZERO.apply(AluOp::Sub, width, self, kernel).filter(|_| kernel != Kernel::Linux6_12)

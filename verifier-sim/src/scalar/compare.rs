@@ -15,8 +15,11 @@ impl Scalar {
     /// Splits the operands of `self cond other` by its result. At least one side is possible.
     pub(crate) fn compare(&self, cond: Cond, width: Width, other: &Self, kernel: Kernel) -> Outcomes {
         let (size, unchanged) = (width.size(), Some([*self, *other]));
+        // An order is decided by the bounds alone, which even a constant may have lost.
         let decided = match (self.constant_in(size), other.constant_in(size)) {
-            (Some(left), Some(right)) => Some(cond.holds(width, left, right)),
+            (Some(left), Some(right)) if matches!(cond, Cond::Eq | Cond::Ne | Cond::Set) => {
+                Some(cond.holds(width, left, right))
+            }
             _ => self.decide(cond, size, other),
         };
         match decided {
@@ -24,22 +27,29 @@ impl Scalar {
             Some(false) => return Outcomes { holds: None, fails: unchanged },
             None => {}
         }
-        let side = |holds| {
+        let assumed = |holds| {
             let mut operands = [*self, *other];
-            assume(&mut operands, cond, holds, size)?;
-            Some([operands[0].reconciled()?, operands[1].reconciled()?])
+            assume(&mut operands, cond, holds, size).map(|()| operands)
         };
+        let side =
+            |holds| assumed(holds).and_then(|[left, right]| Some([left.reconciled()?, right.reconciled()?]));
         let (holds, fails) = (side(true), side(false));
-        // Linux 6.12 walks a side even if the operands turn out to contradict it, and trusts only their bits.
+        // Linux 6.12 walks a side even if the operands turn out to contradict it.
         if kernel == Kernel::Linux6_12 || holds.is_none() && fails.is_none() {
-            let doubtful = Some([self.without_bounds(), other.without_bounds()]);
-            return Outcomes { holds: holds.or(doubtful), fails: fails.or(doubtful) };
+            let doubtful = |holds| match assumed(holds) {
+                Some(operands) => Some(operands.map(Self::reconciled_by_force)),
+                None => Some([self.without_bounds(), other.without_bounds()]),
+            };
+            return Outcomes {
+                holds: holds.or_else(|| doubtful(true)),
+                fails: fails.or_else(|| doubtful(false)),
+            };
         }
         Outcomes { holds, fails }
     }
 
     pub(crate) fn without_bounds(&self) -> Self {
-        if self.as_constant().is_some() { *self } else { Self { bits: self.bits, ..Self::UNKNOWN } }
+        Self { bits: self.bits, ..Self::UNKNOWN }
     }
 
     /// The result of the comparison, if the bounds or bits show it at a glance.

@@ -183,6 +183,12 @@ impl Walk<'_> {
             };
         };
         self.history.note_precise(&self.state.segment, other.source);
+        // Linux distrusts a constant whose bounds allow other numbers.
+        if amount.as_constant().is_some()
+            && (amount.umin() != amount.umax() || amount.smin() != amount.smax())
+        {
+            return Ok(self.lost_pointer(Scalar::UNKNOWN, Cause::DoubtfulOffset));
+        }
         if width == Width::W32 {
             return match op {
                 AluOp::Sub => Ok(self.lost_pointer(Scalar::UNKNOWN, Cause::PointerBecameNumber)),

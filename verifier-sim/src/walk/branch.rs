@@ -180,7 +180,10 @@ fn linked_value(set: &Scalar, known: Link, wanted: Link, kernel: Kernel) -> Opti
         _ => return None,
     };
     let difference = Scalar::constant((i64::from(to) - i64::from(from)) as u64);
-    set.apply(AluOp::Add, width, &difference, kernel)
+    match kernel {
+        Kernel::Linux6_12 => Some(set.plus_unreconciled(&difference)),
+        Kernel::Latest => set.apply(AluOp::Add, width, &difference, kernel),
+    }
 }
 
 impl Test {

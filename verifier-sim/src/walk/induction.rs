@@ -10,25 +10,26 @@
 //!    it is its first value plus `k` strides.
 //! 2. The bounds of a stepping number limit `k`. The limit is rounded up to a *threshold*, a turn at which some
 //!    comparison of the first turn changes its outcome. Thresholds are guesses, and prove nothing.
-//! 3. Each stepping value becomes the set of its values for every such `k`, and other numbers are widened.
+//! 3. Each stepping value, and each that is tied to one, becomes the set of its values for every such `k`. Other
+//!    numbers are widened.
 //!
 //! The path ends when an earlier turn of its run covers it, ties included. Every way round then steps a counter
 //! that stays within a limit, so the loop ends too.
 //!
 //! A path has one run at a time, so of nested loops only the innermost is summarized.
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use xdpfit_bpf::{AluOp, Cond, Insn, Program, Slot, Width};
 
-use super::alu::OFFSET_LIMIT;
+use super::progress::Progress;
 use super::state::{Cell, State};
 use super::ties::Tie;
 use super::{PENDING_LIMIT, Walk};
 use crate::location::Location;
 use crate::scalar::{Interval, View};
 use crate::structure::{jump_target, may_goto_target};
-use crate::value::Reach;
-use crate::{Context, Kernel, Pointer, Scalar, Value};
+use crate::{Context, Scalar, Value};
 
 /// Where the bounds of a number that changes in other ways are tried, short of their extremes.
 const STOPS: [i64; 2] = [0, u32::MAX as i64];
@@ -58,6 +59,13 @@ struct Test {
     tie: Tie,
     cond: Cond,
     bound: Interval,
+}
+
+/// What a location holds when any later turn begins.
+struct Stepped {
+    location: Location,
+    value: Value,
+    tie: Tie,
 }
 
 pub(super) struct Runs {
@@ -146,28 +154,7 @@ impl Walk<'_> {
         let has_room = run.began.1 + turns as usize * forks <= PENDING_LIMIT * 7 / 8;
         let allowance = self.runs.allowance.checked_sub(skipped).filter(|_| has_room)?;
 
-        // Packet pointers that were related and take the same strides stay related.
-        let mut ids = SmallVec::<[(u32, i32); 4]>::new();
-        let mut values = SmallVec::<[(Location, Value); 4]>::new();
-        for &(location, stride) in &stepping {
-            let value = match (&run.first.cell(location)?.value, &state.cell(location)?.value) {
-                (Value::Scalar(first), _) => {
-                    Value::Scalar(stepped_number(first, stride, turns, location == counter)?)
-                }
-                (Value::Pointer(first), Value::Pointer(now)) => {
-                    let mut pointer = stepped_pointer(first, now, stride, turns)?;
-                    if pointer.region.is_packet_data() {
-                        let known = ids.iter().position(|&known| known == (first.id, stride));
-                        pointer.id = self.last_id + 1 + known.unwrap_or(ids.len()) as u32;
-                        ids.push((first.id, stride));
-                    }
-                    Value::Pointer(pointer)
-                }
-                _ => return None,
-            };
-            values.push((location, value));
-        }
-        self.last_id += ids.len() as u32;
+        let values = run.stepped_values(state, &stepping, (turns, counter), &mut self.last_id)?;
         self.runs.allowance = allowance;
         run.charged = run.charged.max(turns);
 
@@ -178,9 +165,10 @@ impl Walk<'_> {
         state.update_cells(
             |location, cell| cell.tie.is_some() || widened(location, cell).is_some(),
             |location, cell| {
-                let stepped = values.iter().find(|(place, _)| *place == location).map(|&(_, value)| value);
-                cell.tie = stepped.and(cell.tie).map(|tie| Tie { addend: 0, ..tie });
-                if let Some(value) = stepped.or_else(|| widened(location, cell)) {
+                let stepped = values.iter().find(|stepped| stepped.location == location);
+                cell.tie = stepped.map(|stepped| stepped.tie);
+                if let Some(value) = stepped.map(|stepped| stepped.value).or_else(|| widened(location, cell))
+                {
                     (cell.value, cell.link) = (value, None);
                 }
             },
@@ -225,6 +213,45 @@ impl Run {
         stepping
     }
 
+    /// What each value that is tied to a stepping one is after 1 to `turns` turns.
+    fn stepped_values(
+        &self,
+        state: &State,
+        stepping: &[(Location, i32)],
+        (turns, counter): (u32, Location),
+        last_id: &mut u32,
+    ) -> Option<Vec<Stepped>> {
+        let (mut values, mut ids) = (Vec::new(), FxHashMap::default());
+        for &(origin, stride) in stepping {
+            let is_tied = |cell: &Cell| cell.tie.is_some_and(|tie| (tie.origin, tie.shift) == (origin, 0));
+            for location in state.find(|_, cell| is_tied(cell)) {
+                let Cell { value: now, tie, .. } = state.cell(location)?;
+                let tie = tie.and_then(|tie| tie.moved(AluOp::Sub, stride.into()))?;
+                let moved = Progress::new(stride, turns, tie.addend)?;
+                let value = match (&self.first.cell(origin)?.value, now) {
+                    (Value::Scalar(first), _) if location == counter => Value::Scalar(
+                        moved.of_number(first)?.within(View::S64, reached(first, stride, turns))?,
+                    ),
+                    (Value::Scalar(first), _) => Value::Scalar(moved.of_number(first)?),
+                    (Value::Pointer(first), Value::Pointer(now)) => {
+                        let mut pointer = moved.of_pointer(first, now)?;
+                        // Packet pointers that were related and take the same strides stay related.
+                        if pointer.region.is_packet_data() {
+                            pointer.id = *ids.entry((first.id, stride)).or_insert_with(|| {
+                                *last_id += 1;
+                                *last_id
+                            });
+                        }
+                        Value::Pointer(pointer)
+                    }
+                    _ => return None,
+                };
+                values.push(Stepped { location, value, tie });
+            }
+        }
+        Some(values)
+    }
+
     /// The least threshold that the turns so far cannot exceed, if the number at `location` is `now`.
     fn turn_limit(&self, location: Location, stride: i32, now: &Scalar) -> Option<u32> {
         // A counter that falls is mirrored, so that it rises.
@@ -248,46 +275,12 @@ impl Run {
     }
 }
 
-/// The least of `stride * k` for `k` from 1 to `turns`, and how much more the others are.
-fn progress(stride: i32, turns: u32) -> Option<(i32, Scalar)> {
-    let least = if stride > 0 { stride } else { stride.checked_mul(turns.try_into().ok()?)? };
-    let more_turns = Scalar::between(View::U64, Interval::new(0, turns - 1));
-    let step = Scalar::constant(stride.unsigned_abs().into());
-    Some((least, more_turns.apply(AluOp::Mul, Width::W64, &step, Kernel::Latest)?))
-}
-
-fn sum(left: &Scalar, right: &Scalar) -> Option<Scalar> {
-    left.apply(AluOp::Add, Width::W64, right, Kernel::Latest)
-}
-
-/// What a number that began in `first` is after 1 to `turns` turns. The counter, which gave that limit, is no
-/// further than the least advanced of `first` gets.
-fn stepped_number(first: &Scalar, stride: i32, turns: u32, is_counter: bool) -> Option<Scalar> {
-    let (least, more) = progress(stride, turns)?;
-    let all = sum(&sum(first, &Scalar::immediate(least))?, &more)?;
-    if !is_counter {
-        return Some(all);
-    }
+/// Where a counter that began in `first` can be, given that it has shown the turns to be at most `turns`.
+fn reached(first: &Scalar, stride: i32, turns: u32) -> Interval {
     let (first, everything) = (first.bounds(View::S64), View::S64.everything());
     let furthest = i128::from(stride) * (i128::from(turns) + 1) - i128::from(stride.signum());
-    let reached = match stride {
+    match stride {
         0.. => Interval::new(everything.min, first.min + furthest),
         _ => Interval::new(first.max + furthest, everything.max),
-    };
-    all.within(View::S64, reached)
-}
-
-/// The same for a pointer, which on this path has got to `now`.
-fn stepped_pointer(first: &Pointer, now: &Pointer, stride: i32, turns: u32) -> Option<Pointer> {
-    let (least, more) = progress(stride, turns)?;
-    let (offset, variable) = (first.offset.checked_add(least)?, sum(&first.variable, &more)?);
-    let is_sane = |offset: i64| offset.unsigned_abs() < OFFSET_LIMIT;
-    // Both what was checked before the loop and what the last turn checked still hold.
-    let from_first = first.reach.less(more.umax() as i64);
-    let from_now = now.reach.less(i64::from(now.offset) - i64::from(offset));
-    let reach = if first.region.is_packet_data() { from_first.max(from_now) } else { Reach::Bytes(0) };
-    [offset.into(), more.smax(), variable.smin(), variable.smax()]
-        .into_iter()
-        .all(is_sane)
-        .then_some(Pointer { offset, variable, reach, ..*now })
+    }
 }

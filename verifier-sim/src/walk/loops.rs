@@ -17,6 +17,8 @@ use crate::{Cause, Reason, Refusal};
 const MANY_TURNS: u32 = 64;
 /// With fewer turns than this, no loop is blamed.
 const SOME_TURNS: u32 = 8;
+/// If the walk is this many times as long as its last path, the number of paths is to blame, and not their length.
+const MANY_PATHS: u32 = 10;
 
 /// The backward jumps of one path: the position of the latest in [`Trails`], counted from 1.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -60,10 +62,17 @@ impl Trails {
         (turns >= SOME_TURNS).then(|| blame(program, jump, Reason::UnboundedLoop { turns, limit }))
     }
 
-    /// The refusal of a path that has reached `limit`.
-    pub(super) fn too_complex(&self, program: &Program, state: &State, limit: Limit) -> Refusal {
-        let refusal = self.unbounded_loop(program, state, limit);
-        refusal.unwrap_or_else(|| Refusal::new(state.slot, Reason::TooManyPaths(limit)))
+    /// The refusal of a path that has reached `limit`, after `steps` of all paths together.
+    pub(super) fn too_complex(&self, program: &Program, state: &State, limit: Limit, steps: u32) -> Refusal {
+        match self.unbounded_loop(program, state, limit) {
+            Some(
+                mut refusal @ Refusal { reason: Reason::UnboundedLoop { turns, limit: Limit::Steps }, .. },
+            ) if state.length < steps / MANY_PATHS => {
+                refusal.reason = Reason::MultiplyingLoop { turns };
+                refusal
+            }
+            refusal => refusal.unwrap_or_else(|| Refusal::new(state.slot, Reason::TooManyPaths(limit))),
+        }
     }
 }
 

@@ -73,6 +73,8 @@ pub(super) struct State {
     /// The loop that the path entered last, if loops are summarized.
     pub(super) run: Option<RunId>,
     pub(super) trail: Trail,
+    /// The steps of this path alone.
+    pub(super) length: u32,
     /// The latest comparison with the packet that proved nothing because a pointer had been lost.
     pub(super) spoiled_check: Option<(Slot, Cause)>,
     pub(super) segment: Segment,
@@ -101,6 +103,7 @@ impl State {
             turns: 0,
             run: None,
             trail: Trail::default(),
+            length: 0,
             spoiled_check: None,
             segment,
         };

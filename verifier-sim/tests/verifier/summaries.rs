@@ -5,12 +5,14 @@
 use std::fmt::Write;
 
 use fastrand::Rng;
-use xdpfit_bpf::{Program, Reg};
+use xdpfit_bpf::{Object, Program, Reg};
+use xdpfit_loader::BuiltIn;
 use xdpfit_testkit::mutants::mutant;
 use xdpfit_testkit::{Case, corpus};
-use xdpfit_verifier_sim::{Facts, Limit, Options, Reason, Refusal, verify};
+use xdpfit_verifier_sim::{Facts, Limit, Options, Reason, Refusal, marks, verify};
+use xdpfit_world::Room;
 
-use crate::execution::{check_facts, check_marks};
+use crate::execution::{check_facts, run_poisoned};
 
 const SEEDS: u64 = 400;
 
@@ -65,7 +67,7 @@ impl Generator {
     fn statement(&mut self, counter: u8, done: &str) -> String {
         let (small, skip) = (self.pick(&[0, 0, 0, 1, -1]), self.label());
         let index = format!("r{}", self.pick(&[counter, counter, 4]));
-        match self.rng.u8(..14) {
+        match self.rng.u8(..16) {
             0..=2 => format!("{}\nr0 += {index}\nr0 = *(u8 *)(r0 + {small})\nr9 += r0", self.region("r0")),
             3 => format!(
                 "r0 = r6\nr0 += {index}\nr0 += 1\nif r0 > r7 goto {done}\nr5 = *(u8 *)(r0 - {})",
@@ -76,6 +78,8 @@ impl Generator {
             6 | 7 => format!("r3 += {}", self.pick(&[1, 1, 2, -1])),
             8 => format!("{} += {}", self.pick(&["r4", "w4"]), self.pick(&[1, 1, 2, -1])),
             9 => format!("r4 {}", self.pick(&["&= 15", "+= r5", "= 3", "<<= 1", "= (s8)r4"])),
+            13 => format!("r4 = r{counter}\nr4 += {small}"),
+            14 => format!("r0 = r3\nr0 += {}\nif r0 > r7 goto {done}\nr3 = r0", 1 + small),
             10 => format!("if r5 == {} goto {done}", self.rng.u8(..3)),
             11 if counter == 1 => self.counted_loop(2),
             12 if self.rng.u8(..4) == 0 => {
@@ -181,8 +185,11 @@ fn is_summarized(label: &str, case: &Case) -> bool {
     let mut impatient = Options::default();
     impatient.step_limit = 8000;
     let Ok(summary) = verify(program, &impatient) else { return false };
+    let marks = marks(program, &summary);
     check_facts(case, &summary)
-        .and(check_marks(case, &summary))
+        .and_then(|()| {
+            run_poisoned(case, &summary, |slot| marks.contains(slot))?.check(&case.interpret(Room::KERNEL)?)
+        })
         .unwrap_or_else(|error| panic!("{label}: {error}\n{program}"));
     match verify(program, &turn_by_turn()) {
         Ok(exact) => {
@@ -190,7 +197,7 @@ fn is_summarized(label: &str, case: &Case) -> bool {
             summary.steps() < exact.steps()
         }
         // Too many paths, none of them long, are no danger.
-        Err(Refusal { reason: Reason::UnboundedLoop { turns: ..300, limit: Limit::Steps }, .. }) => true,
+        Err(Refusal { reason: Reason::MultiplyingLoop { .. }, .. }) => true,
         Err(refusal) => {
             panic!("{label}: only the summary accepts it: {}: {refusal}\n{program}", refusal.slot)
         }
@@ -209,14 +216,18 @@ fn a_summary_accepts_only_what_every_turn_allows() {
 }
 
 #[test]
-fn the_loops_of_the_corpus_take_a_tenth_of_the_steps() {
-    for name in ["payload_scan", "mss_clamp", "dns_blocklist"] {
+fn real_loops_take_a_tenth_of_the_steps() {
+    for name in ["payload_scan", "mss_clamp", "dns_blocklist", "checksum_loop", "checksum_call"] {
         for build in ["v2", "v3"] {
-            let program = corpus::get(&format!("{name}.{build}")).program();
+            let label = format!("{name}.{build}");
+            let program = match BuiltIn::find(&label) {
+                Some((built_in, build)) => Object::parse(built_in.object(build)).unwrap().programs.remove(0),
+                None => corpus::get(&label).program(),
+            };
             let [summary, exact] =
                 [Options::default(), turn_by_turn()].map(|how| verify(&program, &how).unwrap());
-            assert!(summary.steps() * 10 < exact.steps(), "{name}.{build}: {}", summary.steps());
-            assert!(admits(&program, &summary, &exact), "{name}.{build}");
+            assert!(summary.steps() * 10 < exact.steps(), "{label}: {}", summary.steps());
+            assert!(admits(&program, &summary, &exact), "{label}");
         }
     }
 }
