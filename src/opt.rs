@@ -98,9 +98,11 @@ pub(crate) fn main(args: Args) -> Result<Status> {
             safe(&map)
         ));
     }
+    let mut problems = rows.iter().flat_map(|row| &row.diagnostics);
+    let unless = if !args.port && problems.all(Problem::has_remedy) { " without `--port`" } else { "" };
     ensure!(
         output.is_some(),
-        Failure(format!("{file} cannot be mended, so {} was not written", args.output.display()))
+        Failure(format!("{file} cannot be mended{unless}, so {} was not written", args.output.display()))
     );
     Ok(if rows.iter().all(|row| row.offloadable) { Status::Success } else { Status::Failed })
 }

@@ -52,7 +52,7 @@ pub(super) fn add_start_of_array(rules: &mut Rules, text: &str) -> Result<Range<
             return None;
         };
         let [open, inside @ .., close] = &text.as_bytes()[string.clone()] else { return None };
-        (open == close && inside.iter().all(|&byte| byte != b'\\')).then(|| {
+        (open == close && inside.iter().all(|&byte| byte.is_ascii_graphic() && byte != b'\\')).then(|| {
             taken.end = comma.end;
             string.start + 1..string.end - 1
         })

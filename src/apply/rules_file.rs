@@ -14,6 +14,9 @@ use crate::common::input::read_text;
 
 const VERSION: u32 = 1;
 
+const FORM: &str =
+    "help: under `[block]`, write lists as `addresses = [\"192.0.2.7\"]`, and start comments with `#`";
+
 /// How many characters of a faulty entry are quoted.
 const MAX_QUOTED: usize = 60;
 
@@ -46,7 +49,9 @@ pub(super) fn read(path: &Path, before_reading: &mut dyn FnMut(&Path) -> Result<
         let offset = span.start + if span.start < taken.start { 0 } else { taken.len() };
         at_line(path, &text, offset, problem)
     };
-    let invalid = |error: toml::de::Error| at(error.span().unwrap_or_default(), &error.message());
+    let invalid = |error: toml::de::Error| {
+        at(error.span().unwrap_or_default(), &format_args!("{}\n{FORM}", error.message()))
+    };
     let Document { version, block } = toml::from_str(&rest).map_err(invalid)?;
     if let Some(version) = version.filter(|version| *version.get_ref() != VERSION) {
         return Err(at(

@@ -134,6 +134,10 @@ impl Problem {
         problems
     }
 
+    pub(crate) fn has_remedy(&self) -> bool {
+        self.mended_by.is_some()
+    }
+
     fn from_refusal(file: &str, program: &Program, refusal: &Refusal) -> Self {
         let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
         let mut diagnostic = Diagnostic::from(refusal);
