@@ -155,6 +155,8 @@ fn narrow(state: &mut State, test: &Test, [left, right]: [Scalar; 2], linked: &[
         state.regs[reg.index()].value = Value::Scalar(right);
     }
     for reg in test.right_reg.into_iter().chain([test.left_reg]) {
+        // Linux may lose a variable's bounds to this test, and then could not see that a loop ends.
+        state.regs[reg.index()].tie.take_if(|tie| test.cond == Cond::Set && !tie.from_constant);
         narrow_tied(state, reg);
         let Cell { value: Value::Scalar(set), link: Some(known), .. } = state.regs[reg.index()] else {
             continue;
