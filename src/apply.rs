@@ -7,7 +7,9 @@ mod watch;
 
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
+use std::panic::resume_unwind;
 use std::path::PathBuf;
+use std::thread;
 
 use anyhow::Result;
 use serde::Serialize;
@@ -69,9 +71,15 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     if args.watch {
         match watch::run(&args.rules, &args.iface, args.mode)? {}
     }
+    // The device is read while the file is. A bad file does not wait for a slow card.
+    let name = args.iface.clone();
+    let device = thread::spawn(move || -> Result<_> {
+        let interface = Interface::find(&name)?;
+        let filter = Filter::open(&interface)?;
+        Ok((filter.rules()?, filter, interface))
+    });
     let wanted = rules_file::read(&args.rules, &mut |_| Ok(()))?;
-    let interface = Interface::find(&args.iface)?;
-    let filter = Filter::open(&interface)?;
+    let (installed, filter, interface) = device.join().unwrap_or_else(|panic| resume_unwind(panic))?;
     if wanted.has_signature() && interface.mtu() as usize > Filter::SCAN_DEPTH {
         warning(format_args!(
             "{} has an MTU of {}, but only the first {} bytes of a payload are searched for the signature",
@@ -80,7 +88,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
             Filter::SCAN_DEPTH
         ));
     }
-    let mut queue = Queue::between(&filter.rules()?, &wanted);
+    let mut queue = Queue::between(&installed, &wanted);
     let added = queue.iter().filter(|change| change.action == Action::Add).count();
     let removed = queue.iter().len() - added;
     let changes =
