@@ -9,7 +9,7 @@ use cranelift_entity::{EntityRef, PrimaryMap};
 use smallvec::SmallVec;
 use xdpfit_nfp::{AluOp, Amount, Gpr, MulWidth, Shift, ShiftOp, abi};
 
-use crate::analysis::{Blocks, Flow};
+use crate::analysis::Flow;
 use crate::ir::{Block, ByteOrder, Helper, Site, Value};
 
 /// How many words of local memory an index reaches, and how many from a restricted operand field.
@@ -265,12 +265,12 @@ pub(crate) enum End {
 }
 
 impl End {
-    pub(crate) fn successors(&self) -> Blocks {
+    pub(crate) fn successors(&self) -> SmallVec<[Block; 2]> {
         match self {
-            Self::Jump { to, .. } => Blocks::from_slice(&[*to]),
-            Self::Branch { targets, .. } => Blocks::from_slice(targets),
+            Self::Jump { to, .. } => SmallVec::from_slice(&[*to]),
+            Self::Branch { targets, .. } => SmallVec::from_slice(targets),
             Self::Return { targets, .. } => targets.iter().map(|&(_, block)| block).collect(),
-            Self::Exit(_) => Blocks::new(),
+            Self::Exit(_) => SmallVec::new(),
         }
     }
 

@@ -22,9 +22,10 @@ pub(super) fn add_list(rules: &mut Rules, text: &str) -> Result<(), Fault> {
     };
     let mut start = 0;
     let entries = std::iter::from_fn(|| {
-        let span = start
-            ..(start < text.len())
-                .then(|| find(start, |byte| matches!(byte, b'\n' | b'\r' | b'#' | b';')))?;
+        if start >= text.len() {
+            return None;
+        }
+        let span = start..find(start, |byte| matches!(byte, b'\n' | b'\r' | b'#' | b';'));
         start = find(span.end, |byte| matches!(byte, b'\n' | b'\r')) + 1;
         Some(span)
     });

@@ -95,8 +95,7 @@ impl Default for Options {
 /// Verifies `program` as Linux does for a privileged loader.
 pub fn verify(program: &Program, options: &Options) -> Result<Facts, Refusal> {
     structure::check(program)?;
-    let summary = options.summarize_loops.then(|| summarize(program, options, GlobalCalls::Opaque));
-    match summary.flatten() {
+    match summarize(program, options, GlobalCalls::Opaque) {
         Some(facts) => Ok(following_global_calls(program, options, facts)),
         None => explore_every_turn(program, options, &mut |_| {}),
     }
@@ -149,8 +148,8 @@ fn following_global_calls(program: &Program, options: &Options, opaque: Facts) -
     if !options.follow_global_calls || !opaque.has_opaque_calls() {
         return opaque;
     }
-    let summary = options.summarize_loops.then(|| summarize(program, options, GlobalCalls::Followed));
-    match summary.flatten().or_else(|| walk(program, options, GlobalCalls::Followed, &mut |_| {}).ok()) {
+    let summary = summarize(program, options, GlobalCalls::Followed);
+    match summary.or_else(|| walk(program, options, GlobalCalls::Followed, &mut |_| {}).ok()) {
         Some(mut followed) => {
             followed.steps = opaque.steps;
             followed

@@ -122,9 +122,10 @@ pub(crate) fn walk(
     walk_with_heads(program, options, global_calls, &[], observer)
 }
 
-/// The facts of a program with loops, if summarizing those is enough to verify it.
+/// The facts of a program with loops, if `options` allow summarizing those and that is enough to verify it.
 pub(crate) fn summarize(program: &Program, options: &Options, global_calls: GlobalCalls) -> Option<Facts> {
-    let heads = Some(induction::loop_heads(program)).filter(|heads| !heads.is_empty())?;
+    let heads =
+        options.summarize_loops.then(|| induction::loop_heads(program)).filter(|heads| !heads.is_empty())?;
     walk_with_heads(program, options, global_calls, &heads, &mut |_| {}).ok()
 }
 
@@ -183,12 +184,7 @@ impl Walk<'_> {
             self.facts.steps += 1;
             self.state.length += 1;
             if self.facts.steps > self.step_limit {
-                return Err(self.trails.too_complex(
-                    self.program,
-                    &self.state,
-                    Limit::Steps,
-                    self.facts.steps,
-                ));
+                return Err(self.too_complex(Limit::Steps));
             }
             if point.is_head {
                 self.summarize_turns();
@@ -281,16 +277,15 @@ impl Walk<'_> {
     /// Leaves `other` to be walked once the current path is done.
     fn postpone(&mut self, other: Box<State>) -> Result<(), Refusal> {
         if self.pending.len() == PENDING_LIMIT {
-            return Err(self.trails.too_complex(
-                self.program,
-                &self.state,
-                Limit::PendingJumps,
-                self.facts.steps,
-            ));
+            return Err(self.too_complex(Limit::PendingJumps));
         }
         self.history.fork(&other.segment);
         self.pending.push(other);
         Ok(())
+    }
+
+    fn too_complex(&self, limit: Limit) -> Refusal {
+        self.trails.too_complex(self.program, &self.state, limit, self.facts.steps)
     }
 
     fn refuse(&self, reason: Reason) -> Refusal {

@@ -7,11 +7,8 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use cranelift_entity::{PrimaryMap, SecondaryMap};
-use smallvec::SmallVec;
 
 use crate::ir::{Block, ENTRY, table};
-
-pub(crate) type Blocks = SmallVec<[Block; 2]>;
 
 const UNREACHABLE: u32 = u32::MAX;
 
@@ -110,6 +107,10 @@ impl Flow {
         self.predecessors(block).last().is_some_and(|&last| self.rank(last) >= self.rank(block))
     }
 
+    pub(crate) fn has_cycle(&self) -> bool {
+        self.order.iter().any(|&block| self.is_cycle_entry(block))
+    }
+
     /// Whether every edge that comes back to the block closes a natural loop.
     pub(crate) fn has_only_natural_loops(&self, block: Block) -> bool {
         let mut predecessors = self.predecessors(block).iter();
@@ -168,7 +169,7 @@ impl Flow {
 
     fn find_dominators(&self) -> SecondaryMap<Block, Option<Block>> {
         let mut parents: SecondaryMap<Block, Option<Block>> = table(self.places.len());
-        let has_cycle = self.order.iter().any(|&block| self.is_cycle_entry(block));
+        let has_cycle = self.has_cycle();
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for &block in &self.order[1..] {

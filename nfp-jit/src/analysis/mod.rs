@@ -5,5 +5,5 @@ mod flow;
 mod scope;
 
 pub(crate) use bounds::Bounds;
-pub(crate) use flow::{Blocks, Flow};
+pub(crate) use flow::Flow;
 pub(crate) use scope::Scope;

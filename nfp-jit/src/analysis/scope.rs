@@ -42,7 +42,7 @@ pub(crate) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     /// Prepares a walk. The caller goes through [`Flow::tree_order`], and for each block calls
-    /// [`Self::enter`], [`Self::define`] on each instruction, and [`Self::leave`].
+    /// [`Self::enter`] or [`Self::descend`], [`Self::define`] on each instruction, and [`Self::leave`].
     pub(crate) fn new(graph: &Graph, flow: &'a Flow) -> Self {
         let mut scope = Self {
             flow,

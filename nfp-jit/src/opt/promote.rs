@@ -75,7 +75,7 @@ fn live_on_exit(graph: &Graph, live: &SecondaryMap<Block, FixedBitSet>, block: B
 
 fn live_on_entry(graph: &Graph, flow: &Flow, variable_count: usize) -> SecondaryMap<Block, FixedBitSet> {
     let mut live: SecondaryMap<Block, FixedBitSet> = SecondaryMap::new();
-    let has_cycle = flow.order().iter().any(|&block| flow.is_cycle_entry(block));
+    let has_cycle = flow.has_cycle();
     loop {
         let mut changed = false;
         for &block in flow.order().iter().rev() {

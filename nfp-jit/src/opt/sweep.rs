@@ -97,7 +97,7 @@ pub(crate) fn needed(graph: &Graph, incoming: &Incoming, keep: Keep) -> Secondar
 /// Replaces each parameter that always gets one value, or the same values as an earlier one.
 fn replace_redundant_params(graph: &mut Graph, flow: &Flow, incoming: &Incoming) {
     // Only a change that feeds an edge back to an earlier block can uncover more.
-    let has_cycle = flow.order().iter().any(|&block| flow.is_cycle_entry(block));
+    let has_cycle = flow.has_cycle();
     let mut seen: FxHashMap<(Block, Values), Value> = FxHashMap::default();
     loop {
         let mut changed = false;

@@ -11,6 +11,10 @@ use crate::{Cause, Kernel, Pointer, Reason, Refusal, Region, Scalar, Value};
 /// Offsets stay below this, so that no sum of a few of them overflows.
 pub(super) const OFFSET_LIMIT: u64 = 1 << 29;
 
+pub(super) fn is_sane_offset(offset: i64) -> bool {
+    offset.unsigned_abs() < OFFSET_LIMIT
+}
+
 /// The width of an instruction that reads or defines the low `size` of a register.
 pub(super) fn width_of(size: Size) -> Width {
     if size == Size::Double { Width::W64 } else { Width::W32 }
@@ -227,8 +231,7 @@ impl Walk<'_> {
 
     /// Adds `amount` to `pointer` or subtracts it, unless an offset gets out of hand.
     fn move_pointer(&mut self, pointer: &Pointer, op: AluOp, amount: &Scalar) -> Option<Pointer> {
-        let is_sane = |offset: i64| offset.unsigned_abs() < OFFSET_LIMIT;
-        if !is_sane(amount.smin()) {
+        if !is_sane_offset(amount.smin()) {
             return None;
         }
         let mut moved = *pointer;
@@ -246,6 +249,6 @@ impl Walk<'_> {
                 moved.id = self.new_id();
             }
         }
-        (is_sane(moved.offset.into()) && is_sane(moved.variable.smin())).then_some(moved)
+        (is_sane_offset(moved.offset.into()) && is_sane_offset(moved.variable.smin())).then_some(moved)
     }
 }

@@ -2,7 +2,7 @@
 
 use xdpfit_bpf::{AluOp, Width};
 
-use super::alu::OFFSET_LIMIT;
+use super::alu::is_sane_offset;
 use crate::scalar::{Interval, View};
 use crate::{Kernel, Pointer, Scalar};
 
@@ -29,13 +29,12 @@ impl Progress {
     /// Where a pointer gets to from `first`. On the path at hand it is `now`.
     pub(super) fn of_pointer(&self, first: &Pointer, now: &Pointer) -> Option<Pointer> {
         let (offset, variable) = (first.offset.checked_add(self.least)?, sum(&first.variable, &self.more)?);
-        let is_sane = |offset: i64| offset.unsigned_abs() < OFFSET_LIMIT;
         // Both what was checked before the loop and what the last turn checked still hold.
         let from_first = first.reach.less(self.more.smax());
         let from_now = now.reach.less(i64::from(now.offset) - i64::from(offset));
         [offset.into(), self.more.smax(), variable.smin(), variable.smax()]
             .into_iter()
-            .all(is_sane)
+            .all(is_sane_offset)
             .then_some(Pointer { offset, variable, reach: from_first.max(from_now), ..*now })
     }
 }
