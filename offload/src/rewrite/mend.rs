@@ -12,7 +12,7 @@ use super::form::graph::Graph;
 use super::form::uses::Uses;
 use super::form::{Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa};
 use crate::Rule;
-use crate::strategy::Division;
+use xdpfit_driver_model::internals::Division;
 
 pub(super) fn mend_arithmetic(body: &mut Body, faults: &Faults) {
     let provenance = Provenance::of(body, &Graph::of(body), &Uses::of(body));

@@ -4,16 +4,17 @@ use xdpfit_bpf::{AluOp, Helper, Insn, Linkage, Program, Reg, Size, Slot, Width};
 use xdpfit_verifier_sim::{Kinds, Region, SlotFacts};
 
 use super::Step;
+use crate::Rule;
 use crate::rewrite::Stuck;
 use crate::rewrite::form::{Argument, Callee, Op, Value};
 use crate::rewrite::plan::Pass;
 use crate::rewrite::port::is_printk;
-use crate::{Rule, observe};
+use xdpfit_driver_model::internals;
 
 /// The registers that `helper` takes. For one that cannot be offloaded, any that hold something will do.
 fn arguments(helper: Helper, facts: &SlotFacts) -> &'static [Reg] {
     let filled = || Reg::ARGUMENTS.iter().take_while(|&&reg| !facts.kinds(reg).may_be(Kinds::UNINIT)).count();
-    observe::arguments(helper).unwrap_or_else(|| &Reg::ARGUMENTS[..filled()])
+    internals::arguments(helper).unwrap_or_else(|| &Reg::ARGUMENTS[..filled()])
 }
 
 /// Whether `insn` is a call that may read `reg`.

@@ -9,8 +9,8 @@ use xdpfit_bpf::{AluOp, Cond, Insn, Operand, Program, Reg, Slot, Width};
 use xdpfit_verifier_sim::{Region, Visit};
 
 use super::Step;
-use crate::observe::Span;
 use crate::rewrite::form::{Builder, Op, Test, Value};
+use xdpfit_driver_model::internals::Span;
 
 /// No card has values this long.
 const MAX_INDEX: u64 = 255;

@@ -6,7 +6,6 @@ use cranelift_entity::{EntitySet, SecondaryMap};
 use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Code, Insn, Operand, Program, Reg, Size, Slot, Width};
 
 use crate::Rule;
-use crate::plan::SAVE_CONTEXT;
 use crate::rewrite::Stuck;
 use crate::rewrite::faults::Faults;
 use crate::rewrite::form::graph::Graph;
@@ -14,6 +13,7 @@ use crate::rewrite::form::{
     Argument, Block, Body, Callee, End, Inst, LOW, Op, Place, Space, Test, Value, is_commutative,
 };
 use crate::rewrite::plan::{Pass, Plan};
+use xdpfit_driver_model::internals::SAVE_CONTEXT;
 
 /// The faults of a merged copy, all of which end once its load and store are no longer neighbours.
 const COPY_FAULTS: [Rule; 5] = [

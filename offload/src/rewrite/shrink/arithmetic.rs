@@ -9,11 +9,11 @@ use rustc_hash::FxHashMap;
 use xdpfit_bpf::{AluOp, Size, Width};
 
 use super::branches;
-use crate::cost::wide_operand;
 use crate::rewrite::form::bits::{Bits, Provenance};
 use crate::rewrite::form::graph::Graph;
 use crate::rewrite::form::uses::{Uses, demanded_bits};
 use crate::rewrite::form::{Body, End, LOW, Op, Value, Var, is_commutative, mask, ssa};
+use xdpfit_driver_model::internals::wide_operand;
 
 /// How many definitions back to look for a value to start from.
 const SEARCH_DEPTH: usize = 3;

@@ -1,0 +1,127 @@
+//! The `xdpfit` command line: arguments and presentation, with a module for each subcommand.
+
+// `println!` panics when the reader has gone. Results go through `common::output::stdout`.
+#![deny(clippy::print_stdout, clippy::print_stderr)]
+
+mod apply;
+mod asm;
+mod check;
+mod common;
+mod completions;
+mod demo;
+mod device;
+mod diagnostic;
+mod disasm;
+mod explain;
+mod jit;
+mod load;
+mod opt;
+mod replay;
+mod report;
+mod run;
+mod size;
+mod stats;
+mod status;
+mod unload;
+mod zext;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::cli::common::status::{Status, exit_code};
+
+const EXAMPLES: &str = "\
+Examples:
+  xdpfit size                              Compare the built-in programs, with and without alu32
+  xdpfit check prog.o                      Will the driver offload it, and how large is it then?
+  xdpfit opt prog.o -o small.o             Rewrite it for the stock driver
+  xdpfit jit prog.o --listing              Compile it to microcode
+  xdpfit run prog.o --pcap in.pcap         Run that microcode on a capture
+  xdpfit load --iface eth0                 Attach the built-in filter
+
+Exit status: 0 for success, 1 if a program fails the check, 2 for bad usage or an unreadable file.";
+
+/// An eBPF/XDP toolchain and offload optimizer for Netronome NFP SmartNICs.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+// Setting up the options of every subcommand takes as long as compiling a small program.
+#[derive(Subcommand)]
+#[command(defer = true)]
+enum Command {
+    /// Compile to NFP microcode, and print its size
+    Jit(jit::Args),
+    /// Run a program on the packets of a capture
+    Run(run::Args),
+    /// Compare the size of programs under the Linux driver and under xdpfit's compiler
+    Size(size::Args),
+    /// Tell whether the Linux driver will offload a program, and how large it will make it
+    Check(check::Args),
+    /// Explain a code of `check`, with a refused and a mended example
+    Explain(explain::Args),
+    /// Rewrite an object so that the stock driver accepts it, in fewer words
+    ///
+    /// The result is verified, and compared with the input in the interpreter. If something cannot be mended, nothing is
+    /// written and the status is 1. A program that is only too long for the code store is still written, with status 1.
+    Opt(opt::Args),
+    /// Show which 32-bit results need their high half cleared
+    Zext(zext::Args),
+    /// Assemble microengine source into an image
+    Asm(asm::Args),
+    /// Disassemble a microengine image
+    Disasm(disasm::Args),
+    /// Attach an XDP program to an interface, in place of the one that it has
+    ///
+    /// The program stays attached after the command ends. If loading fails, the old program keeps running. A filter that
+    /// replaces a filter keeps its rules and counters.
+    Load(load::Args),
+    /// Detach the XDP program from an interface
+    ///
+    /// A filter's rules and counters go with it.
+    Unload(unload::Args),
+    /// List the XDP programs on the interfaces of this network namespace
+    Status(status::Args),
+    /// Try the filter on real traffic between two temporary network namespaces
+    ///
+    /// Nothing else on the machine is touched, and the namespaces vanish with the process, however it ends.
+    Demo(demo::Args),
+    /// Make the filter's rules equal a file
+    ///
+    /// Only the difference is sent, so a rule that stays in the file stays in force.
+    Apply(apply::Args),
+    /// Show the filter's counters, their rates, or their history
+    Stats(stats::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+fn dispatch(command: Command) -> anyhow::Result<Status> {
+    match command {
+        Command::Run(args) => run::main(args),
+        Command::Jit(args) => jit::main(args),
+        Command::Size(args) => size::main(args),
+        Command::Check(args) => check::main(args),
+        Command::Explain(args) => explain::main(args),
+        Command::Opt(args) => opt::main(args),
+        Command::Zext(args) => zext::main(args),
+        Command::Asm(args) => asm::main(args),
+        Command::Disasm(args) => disasm::main(args),
+        Command::Load(args) => load::main(args),
+        Command::Unload(args) => unload::main(args),
+        Command::Status(args) => status::main(args),
+        Command::Demo(args) => demo::main(args),
+        Command::Apply(args) => apply::main(args),
+        Command::Stats(args) => stats::main(args),
+        Command::Completions(args) => completions::main(args),
+    }
+}
+
+/// Runs the command that the process's arguments give.
+pub fn main() -> ExitCode {
+    exit_code(dispatch(Cli::parse().command).map_err(device::advise))
+}

@@ -1,0 +1,207 @@
+//! `xdpfit check`.
+
+use std::collections::BTreeSet;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::Serialize;
+use xdpfit_bpf::Program;
+use xdpfit_nfp::Profile;
+use xdpfit_offload::{Assessment, Rule, assess};
+
+use crate::cli::common::options::{Selection, Target};
+use crate::cli::common::output::{print_json, stdout};
+use crate::cli::common::status::Status;
+use crate::cli::common::terminal::{self, safe};
+use crate::cli::report::annotations;
+use crate::cli::report::batch::{Batch, Input, Unreadable};
+use crate::cli::report::budget::BudgetOptions;
+use crate::cli::report::problem::{Kind, Problem};
+use crate::cli::report::subject::Subject;
+use crate::cli::report::table::{Column, Table, figure, percent};
+
+const EXAMPLES: &str = "\
+Examples:
+  xdpfit check prog.o                                   The driver's verdict, size and every blocker
+  xdpfit check build/ --target corenic                  Every object in a folder, on the open firmware
+  xdpfit check build/ --save-baseline sizes.json        Record today's sizes
+  xdpfit check build/ --baseline sizes.json --tolerance 2 --format github";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// BPF objects, folders to search for them, or names of built-in programs
+    #[arg(required = true, value_name = "FILE|DIR")]
+    files: Vec<PathBuf>,
+    /// How to print the result
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    format: Format,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    budget: BudgetOptions,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+    Markdown,
+    Sarif,
+    Github,
+}
+
+#[derive(Serialize)]
+struct Checked {
+    #[serde(flatten)]
+    subject: Subject,
+    /// The driver's own verdict, which holds even if it then emits wrong code.
+    offloadable: bool,
+    kind: String,
+    bpf_insns: usize,
+    stack_bytes: Option<u32>,
+    maps: u32,
+    map_entries: u64,
+    max_mtu: Option<u32>,
+}
+
+#[derive(Serialize)]
+struct Limits {
+    code_store: usize,
+    stack_bytes: u32,
+    maps: u32,
+    map_entries: u64,
+}
+
+#[derive(Serialize)]
+struct Document<'a> {
+    target: &'a str,
+    limits: Limits,
+    programs: &'a [Checked],
+    errors: &'a [Unreadable],
+}
+
+pub(crate) fn main(args: Args) -> Result<Status> {
+    let (profile, budget) = (args.target.profile()?, args.budget.read()?);
+    let mut batch = Batch::run(&args.files, &args.selection, |input| Checked::all(input, &profile));
+    budget.enforce(batch.results.iter_mut().map(|checked| &mut checked.subject).collect());
+
+    let subjects = Vec::from_iter(batch.results.iter().map(|checked| &checked.subject));
+    let (programs, errors) = (&batch.results[..], &batch.unreadable[..]);
+    let mut out = BufWriter::new(stdout());
+    match args.format {
+        Format::Text => write_text(&mut out, programs, &profile)?,
+        Format::Json => {
+            print_json(&Document { target: &profile.name, limits: Limits::of(&profile), programs, errors })?
+        }
+        Format::Markdown => {
+            writeln!(out, "{}", table(programs, &profile).markdown())?;
+            annotations::markdown_sections(&mut out, &subjects, errors)?;
+        }
+        Format::Sarif => print_json(&annotations::sarif(&subjects, errors))?,
+        Format::Github => annotations::github(&mut out, &subjects, errors)?,
+    }
+    out.flush()?;
+    budget.save(subjects.iter().copied(), errors.is_empty())?;
+    Ok(batch.status(subjects.iter().any(|subject| !subject.diagnostics.is_empty())))
+}
+
+impl Checked {
+    fn all(input: &Input<'_>, profile: &Profile) -> Vec<Self> {
+        let assessments = Vec::from_iter(input.programs.iter().map(|program| assess(program, profile)));
+        let problems = Problem::of_each(input, profile, &assessments);
+        (input.programs.iter().zip(&assessments).zip(problems))
+            .map(|((program, assessment), problems)| Self::new(input.file, program, assessment, problems))
+            .collect()
+    }
+
+    fn new(file: &str, program: &Program, assessment: &Assessment, diagnostics: Vec<Problem>) -> Self {
+        Self {
+            subject: Subject { diagnostics, ..Subject::new(file, program, assessment) },
+            offloadable: assessment.offloadable(),
+            kind: program.kind.to_string().to_lowercase(),
+            bpf_insns: program.code.len(),
+            stack_bytes: assessment.stack,
+            maps: assessment.maps.maps,
+            map_entries: assessment.maps.entries,
+            max_mtu: assessment.max_mtu,
+        }
+    }
+
+    /// The gravest of its problems, in a word or two.
+    fn verdict(&self) -> &'static str {
+        let problems = &self.subject.diagnostics;
+        let is_only_length =
+            |problem: &Problem| problem.kind > Kind::Refused || problem.code == Rule::CodeStore.code();
+        match problems.iter().map(|problem| problem.kind).min() {
+            None => "offloadable",
+            Some(Kind::Unverifiable) => "unverifiable",
+            Some(Kind::NotAnalysed) if problems.iter().all(|problem| problem.kind != Kind::Refused) => {
+                "not analysed"
+            }
+            Some(Kind::Crash) => "crashes the kernel",
+            Some(Kind::Refused) if problems.iter().all(is_only_length) => "too large",
+            Some(Kind::Refused | Kind::NotAnalysed) => "refused",
+            Some(Kind::WrongCode) => "translated wrongly",
+            Some(Kind::OverBudget) => "over budget",
+        }
+    }
+}
+
+impl Limits {
+    fn of(profile: &Profile) -> Self {
+        let (code_store, stack_bytes) = (profile.code_store, profile.stack_size);
+        Self { code_store, stack_bytes, maps: profile.maps.max_maps, map_entries: profile.maps.max_entries }
+    }
+}
+
+fn table(programs: &[Checked], profile: &Profile) -> Table {
+    let limits = Limits::of(profile);
+    let has_baseline = programs.iter().any(|checked| checked.subject.baseline_insns.is_some());
+    let row = |checked: &Checked| {
+        let Subject { file, name, driver_insns, baseline_insns, .. } = &checked.subject;
+        let mut cells = vec![
+            file.clone(),
+            name.clone(),
+            checked.verdict().to_owned(),
+            figure(driver_insns.map(|words| format!("{words}/{}", limits.code_store))),
+            figure(driver_insns.map(|words| percent(words, limits.code_store))),
+            figure(checked.stack_bytes.map(|bytes| format!("{bytes}/{}", limits.stack_bytes))),
+            format!("{}/{}", checked.maps, limits.maps),
+            format!("{}/{}", checked.map_entries, limits.map_entries),
+        ];
+        cells.extend(has_baseline.then(|| figure(*baseline_insns)));
+        cells
+    };
+    let mut columns = Vec::from(["File", "Program", "Verdict"].map(Column::Text));
+    columns.extend(["Words", "Share", "Stack", "Maps", "Entries"].map(Column::Number));
+    columns.extend(has_baseline.then_some(Column::Number("Baseline")));
+    Table { columns, rows: programs.iter().map(row).collect() }
+}
+
+fn write_text(out: &mut impl Write, programs: &[Checked], profile: &Profile) -> Result<()> {
+    let problems = || programs.iter().flat_map(|checked| &checked.subject.diagnostics);
+    problems().for_each(|problem| terminal::show(&problem.rendered));
+    let codes = Vec::from_iter(BTreeSet::from_iter(problems().map(|problem| problem.code)));
+    if !codes.is_empty() {
+        terminal::show(format_args!("For more, with examples: `xdpfit explain {}`\n", codes.join(" ")));
+    }
+
+    if !programs.is_empty() {
+        writeln!(out, "{}", table(programs, profile).text())?;
+    }
+    for Checked { subject, max_mtu, .. } in programs.iter().filter(|checked| checked.offloadable) {
+        if let Some(mtu) = max_mtu {
+            let (name, file) = (safe(&subject.name), safe(&subject.file));
+            writeln!(
+                out,
+                "`{name}` of {file} may reach past byte {mtu} of a packet, so it attaches only up to that MTU."
+            )?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,212 @@
+//! `xdpfit load`.
+
+mod diagnose;
+
+use std::borrow::Cow;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use xdpfit_bpf::{Object, Program, ProgramKind};
+use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Loaded, Messages, Mode};
+
+use crate::cli::common::input;
+use crate::cli::common::options::{Format, Selection, Target};
+use crate::cli::common::output::{print_json, stdout};
+use crate::cli::common::status::{Failure, Status};
+use crate::cli::common::terminal::{note, safe, warning};
+use crate::cli::device;
+use crate::cli::status::Row;
+
+/// How often `--log` looks whether the program is still attached.
+const LOG_PERIOD: Duration = Duration::from_millis(250);
+
+const EXAMPLES: &str = "\
+Examples:
+  xdpfit load --iface eth0                         The built-in filter
+  xdpfit load filter.v2 --iface eth0               The same, built without alu32
+  xdpfit load --iface eth0 --log                   The same, and show each drop
+  xdpfit load prog.o --iface eth0 --mode offload   Your program, on the card";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// An object, or the name of a built-in program [default: filter]
+    file: Option<PathBuf>,
+    /// The network interface
+    #[arg(long, value_name = "IF")]
+    iface: String,
+    /// Where the program runs [default: as the one it replaces; else native, or generic if the driver has no XDP]
+    #[arg(long, value_parser = device::mode_parser())]
+    mode: Option<Mode>,
+    /// Also replace a program that xdpfit did not load
+    #[arg(long)]
+    force: bool,
+    /// Rewrite the program first, as `xdpfit opt` does
+    #[arg(long)]
+    opt: bool,
+    /// Follow the program's aya-log messages until stopped; for the filter, load its logging build
+    #[arg(long, conflicts_with = "format")]
+    log: bool,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    target: Target,
+    /// How to print the result
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+pub(crate) fn main(args: Args) -> Result<Status> {
+    let format = args.format;
+    let result = load(args).map_err(device::advise);
+    if let (Err(error), Format::Json) = (&result, format)
+        && error.is::<Failure>()
+    {
+        print_json(&serde_json::json!({ "programs": [], "error": format!("{error:#}") }))?;
+    }
+    result
+}
+
+fn load(args: Args) -> Result<Status> {
+    let Source { path, name: source, mut object } = Source::read(args.file, args.log)?;
+    let mut program = xdp_program(&args.selection, &path, &object)?;
+    let profile = args.target.profile()?;
+    if args.opt {
+        let rewritten;
+        (rewritten, program) =
+            crate::cli::opt::on_the_way_in(&path, &object, &args.selection, program, &profile)?;
+        object = rewritten.into();
+    }
+    let logs = program
+        .used_maps()
+        .iter()
+        .filter_map(|id| program.maps.get(id.index()))
+        .any(|map| map.name == Messages::MAP);
+    ensure!(
+        logs || !args.log,
+        "{}: `{}` does not use aya-log, so --log has nothing to follow",
+        path.display(),
+        program.name
+    );
+
+    let interface = Interface::find(&args.iface)?;
+    let mode = args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))?;
+    let problems = match mode {
+        Some(Mode::Offload) => diagnose::before_offload(&path, &program, &profile, logs)?,
+        _ => Vec::new(),
+    };
+    let mut request = LoadRequest::new(&program, &source);
+    request.object = Object::is_elf(&object).then_some(&object);
+    (request.mode, request.force) = (mode, args.force);
+    let loaded = xdpfit_loader::load(&interface, &request).inspect_err(|error| {
+        if device::is_refusal(error) {
+            diagnose::after_refusal(&path, &program, &problems, error);
+        }
+    })?;
+
+    diagnose::after_offload(&problems);
+    warn_about(&loaded, &interface);
+    // No built-in program transmits, and finding that out would take longer than the load.
+    if loaded.attachment.mode() == Mode::Native && BuiltIn::find(&source).is_none() {
+        diagnose::warn_of_lost_transmissions(&program, &interface);
+    }
+    match args.format {
+        Format::Json => {
+            print_json(&serde_json::json!({ "programs": [Row::new(&interface, &loaded.attachment)] }))?
+        }
+        Format::Text => writeln!(stdout(), "{}", safe(&summary(&loaded, &interface)))?,
+    }
+    if args.log {
+        follow_messages(interface.name(), loaded.attachment.id())?;
+    }
+    Ok(Status::Success)
+}
+
+/// The object to load.
+struct Source {
+    path: PathBuf,
+    /// What `status` will call it.
+    name: String,
+    object: Cow<'static, [u8]>,
+}
+
+impl Source {
+    fn read(file: Option<PathBuf>, log: bool) -> Result<Self> {
+        let (mut program, build) = match file {
+            None => (BuiltIn::filter(), Build::default()),
+            Some(path) => match path.to_str().and_then(BuiltIn::find) {
+                Some(built_in) if !path.is_file() => built_in,
+                _ => {
+                    let object = input::read_object(&path)?;
+                    return Ok(Self {
+                        name: std::path::absolute(&path)?.display().to_string(),
+                        path,
+                        object,
+                    });
+                }
+            },
+        };
+        if log && program.name() == BuiltIn::filter().name() {
+            program = BuiltIn::logging_filter();
+        }
+        let name = program.full_name(build);
+        Ok(Self { path: name.clone().into(), name, object: program.object(build).into() })
+    }
+}
+
+fn xdp_program(selection: &Selection, path: &Path, object: &[u8]) -> Result<Program> {
+    let mut programs = selection.programs_in(path, object)?;
+    programs.retain(|program| program.kind == ProgramKind::Xdp);
+    let names: Vec<_> = programs.iter().map(|program| format!("`{}`", program.name)).collect();
+    match programs.len() {
+        0 => bail!("{}: this is a TC program; attach it with `tc filter add`", path.display()),
+        1 => Ok(programs.remove(0)),
+        _ => bail!(
+            "{}: there are several programs; choose one of {} with --prog",
+            path.display(),
+            names.join(", ")
+        ),
+    }
+}
+
+fn warn_about(loaded: &Loaded, interface: &Interface) {
+    let name = interface.name();
+    if loaded.fell_back {
+        warning(format_args!(
+            "the driver of {name} has no native XDP, so the program runs in generic mode, which is slower"
+        ));
+    }
+    if let Some(obstacle) = &loaded.without_aya {
+        warning(format_args!("the program was loaded without its BTF, and no map was pinned: {obstacle}"));
+    }
+}
+
+fn summary(loaded: &Loaded, interface: &Interface) -> String {
+    let new = &loaded.attachment;
+    let mut text =
+        format!("loaded {} on {} in {} mode (id {})", new.name(), interface.name(), new.mode(), new.id());
+    for old in &loaded.replaced {
+        text += &format!(", replacing {} (id {})", old.name(), old.id());
+    }
+    text + if loaded.kept_state { "; kept its rules and counters" } else { "" }
+}
+
+fn follow_messages(interface: &str, program_id: u32) -> Result<()> {
+    device::stop_on_signal()?;
+    let mut messages = Messages::open(program_id)?;
+    note("following its messages; Ctrl-C stops that, and leaves the program attached");
+    loop {
+        for message in messages.wait(LOG_PERIOD) {
+            writeln!(stdout(), "{}", safe(&message))?;
+        }
+        match Interface::find(interface) {
+            Ok(interface) if interface.runs(program_id) => {}
+            Ok(_) | Err(Error::NoSuchInterface { .. }) => break,
+            Err(error) => return Err(error.into()),
+        }
+    }
+    note(format_args!("the program is no longer attached to {interface}"));
+    Ok(())
+}

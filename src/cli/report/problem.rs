@@ -1,0 +1,231 @@
+//! A diagnostic that has outlived its program: its fields for other tools, and its text for people.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::Path;
+use std::slice;
+
+use serde::Serialize;
+use xdpfit_bpf::{Code, MapId, Program, ProgramKind, Slot, UnresolvedKind};
+use xdpfit_nfp::Profile;
+use xdpfit_offload::rewrite::{Remedy, remedies};
+use xdpfit_offload::{Assessment, Effect, Finding, Guide};
+use xdpfit_verifier_sim::Refusal;
+
+use super::batch::Input;
+use super::subject::Subject;
+use crate::cli::diagnostic::{Diagnostic, Level};
+
+/// After this many problems in one program, those with the same message are reported together.
+const MOST_PLACES: usize = 1000;
+
+/// What a problem means for the program.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    /// The kernel's verifier refuses it.
+    Unverifiable,
+    /// The verdict is unknown.
+    NotAnalysed,
+    Crash,
+    Refused,
+    WrongCode,
+    OverBudget,
+}
+
+/// A place in the source.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize)]
+pub(crate) struct Location {
+    pub(crate) file: String,
+    pub(crate) line: u32,
+    /// From 1, or 0 if unknown.
+    pub(crate) column: u32,
+    pub(crate) source: String,
+}
+
+impl Location {
+    pub(crate) fn of(program: &Program, slot: Slot) -> Option<Self> {
+        let at = program.line_at(slot)?;
+        Some(Self {
+            file: at.file.to_string(),
+            line: at.line,
+            column: at.column,
+            source: at.text.to_string(),
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub(crate) struct Problem {
+    pub(crate) code: &'static str,
+    pub(crate) message: String,
+    pub(crate) kind: Kind,
+    /// The instruction.
+    pub(crate) index: Option<u32>,
+    /// Other instructions that have the same problem, normally from the same source line.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    other_indices: Vec<u32>,
+    #[serde(flatten)]
+    pub(crate) location: Option<Location>,
+    pub(crate) help: Vec<String>,
+    /// The command that would rewrite the object so that the problem is gone.
+    mended_by: Option<&'static str>,
+    #[serde(skip)]
+    pub(crate) rendered: String,
+}
+
+impl Problem {
+    fn new(file: &str, program: &Program, kind: Kind, diagnostic: Diagnostic) -> Self {
+        let slot = diagnostic.labels.first().map(|&(slot, _)| slot);
+        Self {
+            rendered: diagnostic.render(Path::new(file), program),
+            code: diagnostic.code,
+            message: diagnostic.message,
+            kind,
+            index: slot.map(|slot| slot.0),
+            other_indices: Vec::new(),
+            location: slot.and_then(|slot| Location::of(program, slot)),
+            help: diagnostic.helps,
+            mended_by: None,
+        }
+    }
+
+    /// Every problem that `program` has on the card. Nothing is assumed of the rest of its object.
+    pub(crate) fn all(
+        file: &str,
+        program: &Program,
+        profile: &Profile,
+        assessment: &Assessment,
+    ) -> Vec<Self> {
+        let used = BTreeSet::from_iter(program.used_maps());
+        let foreign = (0..program.maps.len() as u32).map(MapId).filter(|map| !used.contains(map)).collect();
+        let remedies = remedies(slice::from_ref(program), slice::from_ref(assessment), profile, &foreign);
+        Self::with_remedies(file, program, assessment, &remedies[0])
+    }
+
+    /// The same for each of the programs of `input`, which `xdpfit opt` would rewrite together.
+    pub(crate) fn of_each(
+        input: &Input<'_>,
+        profile: &Profile,
+        assessments: &[Assessment],
+    ) -> Vec<Vec<Self>> {
+        let is_clean = assessments.iter().all(|assessment| assessment.findings.is_empty());
+        // An object that cannot be edited has no remedy.
+        let foreign = if is_clean { None } else { input.foreign_maps().ok() };
+        let remedies = match foreign {
+            Some(foreign) => remedies(input.programs, assessments, profile, &foreign),
+            None => vec![Vec::new(); assessments.len()],
+        };
+        (input.programs.iter().zip(assessments).zip(remedies))
+            .map(|((program, assessment), remedies)| {
+                Self::with_remedies(input.file, program, assessment, &remedies)
+            })
+            .collect()
+    }
+
+    /// `remedies` has one for each finding, or none at all.
+    pub(crate) fn with_remedies(
+        file: &str,
+        program: &Program,
+        assessment: &Assessment,
+        remedies: &[Option<Remedy>],
+    ) -> Vec<Self> {
+        let mut problems = Self::from_findings(file, program, &assessment.findings, remedies);
+        problems.extend(assessment.refusal.iter().map(|refusal| Self::from_refusal(file, program, refusal)));
+        problems
+    }
+
+    pub(crate) fn has_remedy(&self) -> bool {
+        self.mended_by.is_some()
+    }
+
+    fn from_refusal(file: &str, program: &Program, refusal: &Refusal) -> Self {
+        let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
+        let mut diagnostic = Diagnostic::from(refusal);
+        if program.unresolved.iter().any(|unresolved| unresolved.kind == UnresolvedKind::CoreRelocation) {
+            let guide = Guide::all().find(|guide| guide.code == diagnostic.code && kind == Kind::NotAnalysed);
+            diagnostic.helps.extend(guide.and_then(|guide| guide.c.clone()));
+        }
+        Self::new(file, program, kind, diagnostic)
+    }
+
+    /// One problem for each rule and source line, so that an unrolled loop is reported once.
+    fn from_findings(
+        file: &str,
+        program: &Program,
+        findings: &[Finding],
+        remedies: &[Option<Remedy>],
+    ) -> Vec<Self> {
+        let (mut groups, mut positions) = (Vec::<((&Finding, _), Vec<u32>)>::new(), HashMap::new());
+        for (index, finding) in findings.iter().enumerate() {
+            let mended_by = remedies.get(index).copied().flatten().map(command);
+            let line = finding.slot.and_then(|slot| program.line_at(slot)).map(|at| (&at.file, at.line));
+            let place = (groups.len() < MOST_PLACES).then(|| line.ok_or(finding.slot));
+            let key = (finding.rule, &finding.message, place, mended_by);
+            match positions.get(&key).and_then(|&position: &usize| groups.get_mut(position)) {
+                Some((_, others)) => others.extend(finding.slot.map(|slot| slot.0)),
+                None => {
+                    positions.insert(key, groups.len());
+                    groups.push(((finding, mended_by), Vec::new()));
+                }
+            }
+        }
+        let problem = |((finding, mended_by), other_indices): (_, Vec<u32>)| {
+            let (kind, diagnostic) = describe(program, finding, other_indices.len(), mended_by);
+            Self { other_indices, mended_by, ..Self::new(file, program, kind, diagnostic) }
+        };
+        groups.into_iter().map(problem).collect()
+    }
+
+    pub(crate) fn over_budget(subject: &Subject, code: &'static str, message: String, help: &str) -> Self {
+        // The program has been dropped by now, and a diagnostic with no label needs only its name.
+        let named = Program::new(&subject.name, ProgramKind::default(), Code::default(), Vec::new());
+        let (labels, notes, helps) = (Vec::new(), Vec::new(), vec![help.to_owned()]);
+        let diagnostic = Diagnostic { level: Level::ERROR, code, message, labels, notes, helps };
+        Self::new(&subject.file, &named, Kind::OverBudget, diagnostic)
+    }
+}
+
+fn command(remedy: Remedy) -> &'static str {
+    if remedy == Remedy::Rewrite { "xdpfit opt" } else { "xdpfit opt --port" }
+}
+
+fn describe(
+    program: &Program,
+    finding: &Finding,
+    others: usize,
+    mended_by: Option<&str>,
+) -> (Kind, Diagnostic) {
+    let (kind, consequence) = match finding.rule.effect() {
+        Effect::WrongCode => {
+            (Kind::WrongCode, Some("the driver accepts this, and the card may compute a wrong result"))
+        }
+        Effect::Crash => (Kind::Crash, Some("do not load this program in offload mode")),
+        _ if finding.slot.is_none() && finding.map.is_some() => (
+            Kind::Refused,
+            Some("this program does not use the map, but loaders create all of an object's maps"),
+        ),
+        _ => (Kind::Refused, None),
+    };
+    let repeats = (others > 0).then(|| {
+        format!("the same goes for {others} more instruction{}", if others == 1 { "" } else { "s" })
+    });
+
+    let guide = finding.rule.guide();
+    let fix = finding.fix(program);
+    let source = program.lines.values().next().map_or("", |line| &line.file);
+    // The general advice for a language may not suit a helper or a map that has a fix of its own.
+    let for_language = [("C", ".rs", &guide.c), ("Rust", ".c", &guide.rust)]
+        .into_iter()
+        .filter(|(_, other_language, _)| !source.ends_with(other_language) && fix == guide.fix)
+        .filter_map(|(language, _, advice)| Some(format!("in {language}: {}", advice.as_ref()?)));
+    let mend = mended_by.map(|command| format!("`{command}` would mend this"));
+    let diagnostic = Diagnostic {
+        level: Level::ERROR,
+        code: finding.rule.code(),
+        message: finding.message.clone(),
+        labels: Vec::from_iter(finding.slot.map(|slot| (slot, String::new()))),
+        notes: repeats.into_iter().chain(consequence.map(str::to_owned)).collect(),
+        helps: [fix.to_owned()].into_iter().chain(for_language).chain(mend).collect(),
+    };
+    (kind, diagnostic)
+}

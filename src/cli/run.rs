@@ -1,0 +1,212 @@
+//! `xdpfit run`: replays a capture through a program.
+
+mod json;
+mod profile;
+mod text;
+mod trace;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+use xdpfit_bpf::Program;
+use xdpfit_nfp::sim::{Cost, Step};
+use xdpfit_nfp::{Profile, Trust};
+use xdpfit_nfp_jit::WordOrigin;
+use xdpfit_world::{Contents, Maps, Room, Verdict};
+
+use self::json::JsonReport;
+use self::profile::{Hotspot, Profiler};
+use self::text::TextReport;
+use self::trace::{Trace, Tracer};
+use crate::cli::common::options::{Format, Selection, Target};
+use crate::cli::common::output::spare_inputs;
+use crate::cli::common::status::Status;
+use crate::cli::common::{input, terminal};
+use crate::cli::jit::CodegenOptions;
+use crate::cli::replay::capture::{Capture, CaptureWriter};
+use crate::cli::replay::{Engine, Fate, initial_maps};
+use crate::cli::{device, jit};
+
+const EXAMPLES: &str = "\
+Examples:
+  xdpfit run prog.o --pcap in.pcap --maps entries.json -o out.pcap
+  xdpfit run prog.o --pcap in.pcap --trace --packet 7 --registers
+  xdpfit run prog.o --pcap in.pcap --profile
+  sudo xdpfit run prog.o --pcap in.pcap --engine kernel --format json";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// A BPF object, or the name of a built-in program
+    file: PathBuf,
+    /// The packets: an Ethernet capture in pcap or pcapng format
+    #[arg(long, value_name = "FILE")]
+    pcap: PathBuf,
+    /// Entries to put in the maps first, as JSON: {"map name": [{"key": HEX, "value": HEX}]}
+    #[arg(long, value_name = "FILE")]
+    maps: Option<PathBuf>,
+    /// What runs the program
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    engine: EngineKind,
+    /// Simulate this image in place of the compiler's output, with FILE's maps
+    #[arg(long)]
+    image: Option<PathBuf>,
+    /// Write the packets that are passed or sent on, as the program left them, to a pcap file
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write the dropped packets to the output too
+    #[arg(long, requires = "output")]
+    keep_dropped: bool,
+    /// Show each word that is executed for the chosen packets
+    #[arg(long)]
+    trace: bool,
+    /// The packets to trace, counting from 1 [default: 1]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', requires = "trace", value_parser = clap::value_parser!(u64).range(1..))]
+    packet: Vec<u64>,
+    /// Show the BPF registers at each source line of the trace
+    #[arg(long, requires = "trace", conflicts_with = "image")]
+    registers: bool,
+    /// Sum cycles and memory waits by source line
+    #[arg(long)]
+    profile: bool,
+    /// How many packets, and entries of each map, the text lists; JSON has them all
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    show: usize,
+    /// How to print the results
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+    #[command(flatten)]
+    selection: Selection,
+    #[command(flatten)]
+    target: Target,
+    #[command(flatten)]
+    codegen: CodegenOptions,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+enum EngineKind {
+    /// The compiled microcode, on the simulator
+    #[default]
+    Nfp,
+    /// The bytecode, on the interpreter
+    Bpf,
+    /// The bytecode, in the running kernel; this takes root
+    Kernel,
+}
+
+/// What is known once the last packet has run.
+#[derive(Default)]
+struct Summary {
+    verdicts: BTreeMap<Verdict, u64>,
+    /// The sum over all packets, on the simulator.
+    cost: Option<Cost>,
+    hotspots: Option<Vec<Hotspot>>,
+    maps: Contents,
+}
+
+/// Prints results as they come, so that memory does not grow with the capture.
+trait Report {
+    fn packet(&mut self, number: u64, fate: Fate<'_>, trace: Option<&Trace>) -> Result<()>;
+
+    fn finish(&mut self, summary: &Summary) -> Result<()>;
+
+    /// Ends the output early. `trace` is that of the packet which failed.
+    fn abandon(&mut self, error: &anyhow::Error, trace: Option<&Trace>) -> Result<()>;
+}
+
+pub(crate) fn main(args: Args) -> Result<Status> {
+    let simulator_only =
+        [("--image", args.image.is_some()), ("--trace", args.trace), ("--profile", args.profile)];
+    if let Some((option, _)) = simulator_only.iter().find(|(_, is_given)| *is_given) {
+        ensure!(args.engine == EngineKind::Nfp, "{option} is for the simulator, so it needs `--engine nfp`");
+    }
+    let program = args.selection.program(&args.file)?;
+    let mut report: Box<dyn Report> = match args.format {
+        Format::Text => Box::new(TextReport::new(args.show)),
+        Format::Json => Box::new(JsonReport::new()),
+    };
+    let mut trace = None;
+    match replay(&args, &program, &mut *report, &mut trace).map_err(device::advise) {
+        Ok(summary) => report.finish(&summary).map(|()| Status::Success),
+        Err(error) => report.abandon(&error, trace.as_ref()).and(Err(error)),
+    }
+}
+
+/// The engine and, for microcode from the compiler, where each word comes from.
+fn load<'a>(
+    args: &Args,
+    program: &'a Program,
+    profile: &Profile,
+    maps: Maps,
+) -> Result<(Engine<'a>, Vec<WordOrigin>)> {
+    let (image, origins, trust) = match (args.engine, &args.image) {
+        (EngineKind::Kernel, _) => return Ok((Engine::kernel(program, maps)?, Vec::new())),
+        (EngineKind::Bpf, _) => {
+            jit::verified(&args.file, program)?;
+            return Ok((Engine::interpreter(program, Room::KERNEL, maps), Vec::new()));
+        }
+        // The driver's own images rely on more than our compiler's may.
+        (EngineKind::Nfp, Some(path)) => (input::read_image(path)?, Vec::new(), Trust::Inferred),
+        (EngineKind::Nfp, None) => {
+            let mut options = args.codegen.options();
+            options.locate_registers = args.registers;
+            let compiled = jit::compile(&args.file, program, profile, &options)?;
+            (compiled.image, compiled.origins, Trust::Settled)
+        }
+    };
+    let (words, room) = (image.words().len(), profile.code_store);
+    if words > room {
+        terminal::warning(format_args!(
+            "no card would load this: it takes {words} words, and the code store holds {room}"
+        ));
+    }
+    Ok((Engine::simulator(program, &image, profile, trust, maps)?, origins))
+}
+
+/// Runs every packet. `trace` is left holding that of a traced packet which fails.
+fn replay(
+    args: &Args,
+    program: &Program,
+    report: &mut dyn Report,
+    trace: &mut Option<Trace>,
+) -> Result<Summary> {
+    let maps = initial_maps(program, args.maps.as_deref())?;
+    let mut capture = Capture::open(&args.pcap)?;
+    let inputs = [&args.file, &args.pcap].into_iter().chain(&args.maps).chain(&args.image);
+    spare_inputs(args.output.as_deref(), inputs)?;
+    let mut output = args.output.as_deref().map(CaptureWriter::create).transpose()?;
+    let (mut engine, origins) = load(args, program, &args.target.profile()?, maps)?;
+    let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };
+    let mut profiler = args.profile.then(Profiler::default);
+    let (mut summary, mut count) = (Summary::default(), 0);
+
+    while let Some(packet) = capture.next_packet()? {
+        count = packet.number;
+        let mut tracer = traced.contains(&count).then(|| Tracer::new(program, &origins));
+        let is_observed = tracer.is_some() || profiler.is_some();
+        let mut observer = |step: &Step| {
+            tracer.iter_mut().for_each(|tracer| tracer.record(step));
+            profiler.iter_mut().for_each(|profiler| profiler.record(step));
+        };
+        let fate = engine.run(packet.data, is_observed.then_some(&mut observer));
+        *trace = tracer.map(Tracer::finish);
+        let fate = fate.with_context(|| format!("{}: packet {count}", args.pcap.display()))?;
+
+        report.packet(count, fate, trace.take().as_ref())?;
+        *summary.verdicts.entry(fate.verdict).or_default() += 1;
+        if let Some(cost) = fate.cost {
+            *summary.cost.get_or_insert_default() += cost;
+        }
+        if let Some(output) = output.as_mut().filter(|_| fate.verdict.forwards() || args.keep_dropped) {
+            output.write(packet.time, fate.data)?;
+        }
+    }
+    if let Some(missing) = traced.iter().find(|&&number| number > count) {
+        bail!("{}: there is no packet {missing} to trace; the capture has {count}", args.pcap.display());
+    }
+    summary.hotspots = profiler.map(|profiler| profiler.hotspots(program, &origins));
+    summary.maps = engine.maps()?.contents();
+    output.map(CaptureWriter::finish).transpose()?;
+    Ok(summary)
+}

@@ -1,0 +1,192 @@
+//! The text of `run`: traces, the first packets, totals, the profile and the maps.
+
+use std::fmt::Write as _;
+use std::io::Write;
+
+use anyhow::Result;
+use xdpfit_nfp::sim::Cost;
+use xdpfit_world::{Contents, Entry};
+
+use super::profile::{Hotspot, Place};
+use super::trace::{Halves, Source, Trace};
+use super::{Report, Summary};
+use crate::cli::common::output::{stdout, table};
+use crate::cli::common::terminal::safe;
+use crate::cli::replay::Fate;
+
+const OPTIMIZED_OUT: &str = "<optimized out>";
+
+/// Holds its text until the end, when the progress bar has gone. It is bounded by `shown`.
+pub(super) struct TextReport {
+    shown: usize,
+    traces: String,
+    rows: Vec<Vec<String>>,
+    has_costs: bool,
+}
+
+impl TextReport {
+    pub(super) fn new(shown: usize) -> Self {
+        Self { shown, traces: String::new(), rows: Vec::new(), has_costs: false }
+    }
+
+    fn print_packets(&self) -> Result<()> {
+        write!(stdout(), "{}", self.traces)?;
+        if !self.rows.is_empty() {
+            let costs = if self.has_costs { &["cycles", "waits"][..] } else { &[] };
+            let header = [&["packet", "bytes"], costs, &["verdict"]].concat();
+            write!(stdout(), "{}", table(&header, ..header.len() - 1, &self.rows))?;
+        }
+        Ok(())
+    }
+}
+
+impl Report for TextReport {
+    fn packet(&mut self, number: u64, fate: Fate<'_>, trace: Option<&Trace>) -> Result<()> {
+        if let Some(trace) = trace {
+            write_trace(&mut self.traces, &format!("packet {number}: {}", fate.verdict), trace)?;
+        }
+        if self.rows.len() < self.shown {
+            self.has_costs = fate.cost.is_some();
+            let costs = fate.cost.into_iter().flat_map(|cost| [cost.cycles, cost.waits]);
+            let numbers = [number, fate.data.len() as u64].into_iter().chain(costs);
+            let mut outcome = vec![fate.verdict.to_string()];
+            outcome.extend(fate.queue.map(|queue| format!("queue {queue}")));
+            outcome.extend((!fate.events.is_empty()).then(|| counted(fate.events.len() as u64, "event")));
+            self.rows.push(numbers.map(|number| number.to_string()).chain([outcome.join(", ")]).collect());
+        }
+        Ok(())
+    }
+
+    fn finish(&mut self, summary: &Summary) -> Result<()> {
+        self.print_packets()?;
+        let mut out = stdout();
+        let packets: u64 = summary.verdicts.values().sum();
+        if !self.rows.is_empty() {
+            writeln!(out, "{}", omitted(packets as usize, self.shown))?;
+        }
+        let verdicts: Vec<_> =
+            summary.verdicts.iter().map(|(verdict, count)| format!("{count} {verdict}")).collect();
+        writeln!(
+            out,
+            "{}{}{}",
+            counted(packets, "packet"),
+            if packets == 0 { "" } else { ": " },
+            verdicts.join(", ")
+        )?;
+        if let Some(Cost { cycles, waits, helper_calls, .. }) = summary.cost {
+            let (waits, calls) = (counted(waits, "memory wait"), counted(helper_calls, "helper call"));
+            let mean = cycles as f64 / packets as f64;
+            writeln!(out, "{} ({mean:.1} a packet), {waits}, {calls}", counted(cycles, "cycle"))?;
+        }
+        if let Some((hotspots, total)) = summary.hotspots.as_ref().zip(summary.cost) {
+            write!(out, "\n{}", profile_table(hotspots, total))?;
+        }
+        write_maps(&mut out, &summary.maps, self.shown)
+    }
+
+    fn abandon(&mut self, _: &anyhow::Error, trace: Option<&Trace>) -> Result<()> {
+        if let Some(trace) = trace {
+            write_trace(&mut self.traces, "the packet that failed", trace)?;
+        }
+        self.print_packets()
+    }
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A line about what is not listed, if anything is not.
+fn omitted(count: usize, shown: usize) -> String {
+    if count > shown {
+        format!(" ... and {} more (--show {count} lists them)\n", count - shown)
+    } else {
+        String::new()
+    }
+}
+
+fn write_maps(out: &mut impl Write, maps: &Contents, shown: usize) -> Result<()> {
+    for (name, entries) in maps.iter().filter(|(_, entries)| !entries.is_empty() && shown > 0) {
+        writeln!(out, "\nmap {}", safe(name))?;
+        for Entry { key, value } in entries.iter().take(shown) {
+            writeln!(out, " {}  {}", hex::encode(key), hex::encode(value))?;
+        }
+        write!(out, "{}", omitted(entries.len(), shown))?;
+    }
+    Ok(())
+}
+
+fn position(source: &Source) -> String {
+    format!("{}:{}", source.file.rsplit('/').next().unwrap_or_default(), source.line)
+}
+
+fn profile_table(hotspots: &[Hotspot], total: Cost) -> String {
+    let rows = hotspots.iter().map(|Hotspot { place, cost }| {
+        let (place, text) = match place {
+            Place::Source(source) => (position(source), source.text.clone()),
+            Place::Bpf(insn) => (format!("instruction {}", insn.slot), insn.text.clone()),
+            Place::Word { index, text } => (format!("word {index}"), text.clone()),
+            Place::EntryAndExit => ("entry and exit".to_owned(), String::new()),
+        };
+        let share = format!("{:.1}%", 100.0 * cost.cycles as f64 / total.cycles as f64);
+        [cost.cycles.to_string(), share, cost.waits.to_string(), cost.helper_calls.to_string(), place, text]
+    });
+    table(["cycles", "share", "waits", "helpers", "line", ""], ..4, rows)
+}
+
+fn write_trace(out: &mut String, title: &str, trace: &Trace) -> Result<()> {
+    writeln!(out, "{title}\n{:>8} {:>5}", "cycles", "word")?;
+    let (mut source, mut bpf, mut shown_registers) = (None, None, None);
+    for step in &trace.steps {
+        if let Some(line) = &step.source
+            && source.replace(line) != Some(line)
+        {
+            writeln!(out, "{}  {}", safe(&position(line)), safe(&line.text))?;
+            shown_registers = None;
+        }
+        // Within a source line, registers are shown again only once they differ.
+        let registers = step
+            .registers
+            .as_ref()
+            .filter(|&registers| shown_registers.replace(registers) != Some(registers));
+        if let Some(registers) = registers {
+            write_registers(out, registers)?;
+        }
+        if let Some(insn) = &step.bpf
+            && (bpf.replace(insn) != Some(insn) || registers.is_some())
+        {
+            writeln!(out, "  {}: {}", insn.slot, safe(&insn.text))?;
+        }
+        let changes: Vec<_> =
+            step.changes.iter().map(|(place, value)| format!("{place} = {value}")).collect();
+        let line =
+            format!("{:>8} {:>5}  {:<60} {}", step.cycles, step.word, safe(&step.text), changes.join(", "));
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    if trace.omitted > 0 {
+        writeln!(out, "... and {} more", counted(trace.omitted, "step"))?;
+    }
+    Ok(writeln!(out)?)
+}
+
+/// One line for each register that is known at all, and one for the rest.
+fn write_registers(out: &mut String, registers: &[Halves]) -> Result<()> {
+    let mut lost = Vec::new();
+    for (number, &Halves { low, high }) in registers.iter().enumerate() {
+        match (high, low) {
+            (None, None) => lost.push(format!("r{number}")),
+            (Some(high), Some(low)) => {
+                writeln!(out, "  | r{number} = {:#x}", u64::from(high) << 32 | u64::from(low))?
+            }
+            _ => {
+                let [high, low] = [high, low]
+                    .map(|half| half.map_or(OPTIMIZED_OUT.to_owned(), |half| format!("{half:#x}")));
+                writeln!(out, "  | r{number} = high {high}, low {low}")?;
+            }
+        }
+    }
+    if !lost.is_empty() {
+        writeln!(out, "  | {} = {OPTIMIZED_OUT}", lost.join(", "))?;
+    }
+    Ok(())
+}
