@@ -27,9 +27,12 @@ mod zext;
 
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{Parser, Subcommand};
 
+pub use crate::cli::common::output::{FileKind, require_kind, rewrite_file, update_file};
 use crate::cli::common::status::{Status, exit_code};
+use crate::cli::common::terminal::safe;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -123,5 +126,18 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
 
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
-    exit_code(dispatch(Cli::parse().command).map_err(device::advise))
+    let cli = Cli::try_parse().unwrap_or_else(|error| with_safe_arguments(error).exit());
+    exit_code(dispatch(cli.command).map_err(device::advise))
+}
+
+/// A usage error quotes arguments, and a shell's `*` can make one of any file's name.
+fn with_safe_arguments(mut error: clap::Error) -> clap::Error {
+    let is_hostile =
+        |value: &ContextValue| matches!(value, ContextValue::String(text) if safe(text) != *text);
+    let hostile = error.context().filter(|(_, value)| is_hostile(value));
+    for (kind, text) in Vec::from_iter(hostile.map(|(kind, value)| (kind, value.to_string()))) {
+        error.insert(kind, ContextValue::String(safe(&text).into_owned()));
+        error.remove(ContextKind::Suggested);
+    }
+    error
 }

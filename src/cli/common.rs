@@ -3,5 +3,6 @@
 pub(crate) mod input;
 pub(crate) mod options;
 pub(crate) mod output;
+mod overwrite;
 pub(crate) mod status;
 pub(crate) mod terminal;

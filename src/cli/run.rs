@@ -20,7 +20,6 @@ use self::profile::{Hotspot, Profiler};
 use self::text::TextReport;
 use self::trace::{Trace, Tracer};
 use crate::cli::common::options::{Format, Selection, Target};
-use crate::cli::common::output::spare_inputs;
 use crate::cli::common::status::Status;
 use crate::cli::common::{input, terminal};
 use crate::cli::jit::CodegenOptions;
@@ -173,10 +172,8 @@ fn replay(
 ) -> Result<Summary> {
     let maps = initial_maps(program, args.maps.as_deref())?;
     let mut capture = Capture::open(&args.pcap)?;
-    let inputs = [&args.file, &args.pcap].into_iter().chain(&args.maps).chain(&args.image);
-    spare_inputs(args.output.as_deref(), inputs)?;
-    let mut output = args.output.as_deref().map(CaptureWriter::create).transpose()?;
     let (mut engine, origins) = load(args, program, &args.target.profile()?, maps)?;
+    let mut output = args.output.as_deref().map(CaptureWriter::create).transpose()?;
     let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };
     let mut profiler = args.profile.then(Profiler::default);
     let (mut summary, mut count) = (Summary::default(), 0);

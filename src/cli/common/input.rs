@@ -2,13 +2,15 @@
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use xdpfit_bpf::Object;
 use xdpfit_loader::BuiltIn;
 use xdpfit_nfp::Image;
+
+use super::overwrite::{self, FileId, Use};
 
 /// Sixteen times the largest code store that a branch can address.
 const MAX_IMAGE_BYTES: usize = 2 << 20;
@@ -19,11 +21,18 @@ pub(crate) fn cannot_read(path: &Path) -> String {
     format!("cannot read {}", path.display())
 }
 
+/// Opens an input, which from now on cannot be one of the command's outputs.
+pub(crate) fn open(path: &Path) -> io::Result<File> {
+    let file = File::open(path)?;
+    overwrite::record(FileId::of(&file.metadata()?), Use::Read(path.to_owned()));
+    Ok(file)
+}
+
 /// The bytes of a file or a pipe, unless there are more than `limit`, a whole number of MiB.
 pub(crate) fn read_bytes(path: &Path, limit: usize) -> Result<Vec<u8>> {
     let read = || {
         let too_large = || anyhow!("it is larger than the limit of {} MiB", limit >> 20);
-        let file = File::open(path)?;
+        let file = open(path)?;
         let stated = file.metadata()?.len();
         ensure!(stated <= limit as u64, too_large());
         let mut bytes = Vec::with_capacity(stated as usize);
@@ -43,6 +52,13 @@ pub(super) fn as_text(bytes: &[u8]) -> Result<&str> {
     Ok(str::from_utf8(bytes)
         .context("it is not UTF-8 text; save it as UTF-8")?
         .trim_start_matches('\u{feff}'))
+}
+
+/// A TOML error on one line, with its position in `text`.
+pub(crate) fn toml_error(path: &Path, text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = error.span().and_then(|span| text.get(..span.start));
+    let line = before.map(|before| format!(": line {}", 1 + before.matches('\n').count()));
+    anyhow!("{}{}: {}", path.display(), line.unwrap_or_default(), error.message().replace('\n', "; "))
 }
 
 /// The bytes of a FILE argument: that file or, if there is none, the built-in program of that name.

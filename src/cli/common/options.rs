@@ -2,11 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use xdpfit_bpf::{Object, ObjectError, Program};
-use xdpfit_nfp::Profile;
+use xdpfit_nfp::{Profile, ProfileError};
 
 use super::input;
+use crate::{ObjectFile, ReadError, ReadErrorKind};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub(crate) enum Format {
@@ -27,69 +28,52 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    /// The chosen programs of a FILE argument. There is at least one.
+    /// A FILE argument, with only the chosen programs. There is at least one.
+    pub(crate) fn read(&self, path: &Path) -> Result<ObjectFile> {
+        self.parse(path, &input::read_object(path)?)
+    }
+
+    /// The chosen programs of a FILE argument.
     pub(crate) fn programs(&self, path: &Path) -> Result<Vec<Program>> {
-        self.programs_in(path, &input::read_object(path)?)
+        Ok(self.read(path)?.into_programs())
     }
 
     /// As [`Self::programs`], for a file that has already been read.
     pub(crate) fn programs_in(&self, path: &Path, bytes: &[u8]) -> Result<Vec<Program>> {
-        let programs = self.parse(path, bytes).and_then(|programs| self.choose(programs));
-        programs.with_context(|| path.display().to_string())
+        Ok(self.parse(path, bytes)?.into_programs())
     }
 
     /// The one chosen program of a FILE argument.
     pub(crate) fn program(&self, path: &Path) -> Result<Program> {
-        let mut programs = self.programs(path)?;
-        ensure!(
-            programs.len() == 1,
-            "{}: there are several programs; choose one of {} with --prog",
-            path.display(),
-            names(&programs)
-        );
-        Ok(programs.remove(0))
+        self.read(path)?.program().cloned().map_err(with_advice)
     }
 
-    fn parse(&self, path: &Path, bytes: &[u8]) -> Result<Vec<Program>> {
-        if self.raw {
-            ensure!(!Object::is_elf(bytes), "this is an ELF object, not plain bytecode; leave out --raw");
-            let name = path.file_stem().unwrap_or_default().to_string_lossy();
-            return Ok(vec![Program::from_bytecode(&name, bytes)?]);
-        }
-        let object = match Object::parse(bytes) {
-            Err(ObjectError::NotElf)
-                if path.extension().is_some_and(|end| end.eq_ignore_ascii_case("bpf")) =>
-            {
-                return Ok(vec![input::as_text(bytes)?.parse()?]);
-            }
-            Err(error @ ObjectError::NotElf) => bail!("{error}; if it is plain bytecode, pass --raw"),
-            other => other?,
+    /// As [`Self::read`], for a file that has already been read.
+    pub(crate) fn parse(&self, path: &Path, bytes: &[u8]) -> Result<ObjectFile> {
+        let (name, is_elf) = (path.display().to_string(), Object::is_elf(bytes));
+        let is_text = !is_elf && path.extension().is_some_and(|end| end.eq_ignore_ascii_case("bpf"));
+        let file = if self.raw {
+            ensure!(!is_elf, "{name}: this is an ELF object, not plain bytecode; leave out --raw");
+            ObjectFile::from_bytecode(&name, bytes)
+        } else if is_text && !bytes.is_empty() {
+            ObjectFile::from_text(&name, input::as_text(bytes).with_context(|| name.clone())?)
+        } else {
+            ObjectFile::parse(&name, bytes)
         };
-        if object.programs.is_empty() {
-            match object.other_programs.first() {
-                Some((name, section)) => {
-                    bail!("there is no XDP or TC program; `{name}` is in section `{section}`")
-                }
-                None => {
-                    bail!("there is no XDP or TC program; put the entry function in a section such as `xdp`")
-                }
-            }
+        match &self.prog {
+            Some(wanted) => file.and_then(|file| file.select(wanted)).map_err(with_advice),
+            None => file.map_err(with_advice),
         }
-        Ok(object.programs)
-    }
-
-    fn choose(&self, mut programs: Vec<Program>) -> Result<Vec<Program>> {
-        let Some(wanted) = &self.prog else { return Ok(programs) };
-        let known = names(&programs);
-        let by_name = programs.iter().any(|program| program.name == *wanted);
-        programs.retain(|program| *wanted == *if by_name { &program.name } else { &program.section });
-        ensure!(!programs.is_empty(), "there is no XDP or TC program `{wanted}`, only {known}");
-        Ok(programs)
     }
 }
 
-fn names(programs: &[Program]) -> String {
-    programs.iter().map(|program| format!("`{}`", program.name)).collect::<Vec<_>>().join(", ")
+/// Names the option that helps.
+pub(crate) fn with_advice(error: ReadError) -> anyhow::Error {
+    match error.kind {
+        ReadErrorKind::Object(ObjectError::NotElf) => anyhow!("{error}; if it is plain bytecode, pass --raw"),
+        ReadErrorKind::SeveralPrograms(_) => anyhow!("{error} with --prog"),
+        _ => error.into(),
+    }
 }
 
 // Which firmware is meant.
@@ -118,5 +102,9 @@ fn read_profile(target: &Path) -> Result<Profile> {
         return Ok(profile);
     }
     ensure!(target.exists(), "the target `{}` is not `default`, `corenic` or a file", target.display());
-    Profile::from_toml(&input::read_text(target)?).with_context(|| target.display().to_string())
+    let text = input::read_text(target)?;
+    Profile::from_toml(&text).map_err(|error| match error {
+        ProfileError::Syntax(error) => input::toml_error(target, &text, &error),
+        other => anyhow!("{}: {other}", target.display()),
+    })
 }

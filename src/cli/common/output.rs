@@ -1,21 +1,29 @@
 //! Results: standard output, and files that appear whole or not at all.
+//!
+//! Every file is held to the rule of [`overwrite`], and every error names it.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufWriter, Write};
 use std::ops::RangeBounds;
+use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use tempfile::TempPath;
 
-use super::terminal::safe;
+pub use super::overwrite::FileKind;
+use super::overwrite::{self, Existing, FileId, Use};
+use super::terminal::{inert, safe};
+
+/// As many as the kernel follows.
+const MAX_LINKS: usize = 40;
 
 /// Standard output, for `writeln!(out, ...)?`. If the reader has gone, that error ends the command quietly.
 pub(crate) fn stdout() -> impl Write {
-    io::stdout().lock()
+    Named { writer: io::stdout().lock(), path: "standard output".into() }
 }
 
 /// Prints the one document of `--format json`.
@@ -40,77 +48,134 @@ pub(crate) fn table(
     for (_, column) in table.column_iter_mut().enumerate().filter(|(index, _)| numbers.contains(index)) {
         column.set_cell_alignment(CellAlignment::Right);
     }
-    table.trim_fmt() + "\n"
+    inert(&table.trim_fmt()) + "\n"
 }
 
 /// Replaces the file at `path` with `bytes`, atomically.
 pub(crate) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    let mut file = OutputFile::create(path)?;
-    file.write_all(bytes).with_context(|| cannot_write(path))?;
+    write(path, bytes, Existing::UnusedOr(path))
+}
+
+/// As [`write_file`], for a new version of the input `source`, which `path` may therefore be.
+pub fn rewrite_file(path: &Path, bytes: &[u8], source: &Path) -> Result<()> {
+    write(path, bytes, Existing::UnusedOr(source))
+}
+
+/// As [`write_file`], for a file that is kept up to date. One that is there must be of this `kind`, and may be an input.
+pub fn update_file(path: &Path, bytes: &[u8], kind: &FileKind) -> Result<()> {
+    write(path, bytes, Existing::OfKind(kind))
+}
+
+/// Refuses to go on if there is a file at `path` that is not of this `kind`. Call it before appending to one.
+pub fn require_kind(path: &Path, kind: &FileKind) -> Result<()> {
+    let check = || match Destination::of(path)? {
+        Destination::File(_) => Existing::OfKind(kind).check(path),
+        _ => Existing::Unused.check(path),
+    };
+    check().with_context(|| cannot_write(path))
+}
+
+fn write(path: &Path, bytes: &[u8], existing: Existing<'_>) -> Result<()> {
+    let mut file = OutputFile::open(path, existing).with_context(|| cannot_write(path))?;
+    file.write_all(bytes)?;
     file.commit()
 }
 
-/// Refuses an `output` that would take the place of one of the command's `inputs`.
+/// Refuses an `output` that is one of the `inputs` now, before any work is done, rather than when it is written.
 pub(crate) fn spare_inputs(
     output: Option<&Path>,
     inputs: impl IntoIterator<Item = impl AsRef<Path>>,
 ) -> Result<()> {
-    let Some(output) = output.filter(|output| output.is_file()) else { return Ok(()) };
-    let real = output.canonicalize()?;
-    let is_input =
-        inputs.into_iter().any(|input| input.as_ref().canonicalize().is_ok_and(|input| input == real));
-    ensure!(!is_input, "the output would overwrite its source, {}", output.display());
-    Ok(())
+    for input in inputs {
+        overwrite::record(FileId::at(input.as_ref()), Use::Read(input.as_ref().to_owned()));
+    }
+    output.map_or(Ok(()), |path| Existing::Unused.check(path).with_context(|| cannot_write(path)))
 }
 
 pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
+/// What an output's path leads to.
+enum Destination {
+    /// A regular file or none yet, at this path with no links in it. The links are kept, and the file is replaced.
+    File(PathBuf),
+    /// A descriptor that the shell has opened, such as `/dev/stdout`. It is written where the shell has left it.
+    Descriptor(String),
+    /// A device or a pipe.
+    Stream,
+}
+
+impl Destination {
+    fn of(path: &Path) -> io::Result<Self> {
+        let descriptors = PathBuf::from(format!("/proc/{}/fd", std::process::id()));
+        let mut path = std::path::absolute(path)?;
+        for _ in 0..MAX_LINKS {
+            let Some((folder, name)) = path.parent().zip(path.file_name()) else { break };
+            let folder = fs::canonicalize(folder)?;
+            if folder == descriptors {
+                return Ok(Self::Descriptor(name.to_string_lossy().into_owned()));
+            }
+            match fs::symlink_metadata(&path) {
+                Ok(found) if found.is_symlink() => path = folder.join(fs::read_link(&path)?),
+                Ok(found) if !found.is_file() => break,
+                _ => return Ok(Self::File(folder.join(name))),
+            }
+        }
+        Ok(Self::Stream)
+    }
+}
+
 /// A file that is written under another name, and takes its place only on [`OutputFile::commit`].
 pub(crate) struct OutputFile {
-    writer: BufWriter<File>,
-    /// `None` for a device or a pipe, which must be written in place.
-    temporary: Option<TempPath>,
-    path: PathBuf,
+    writer: Named<BufWriter<File>>,
+    /// That other name, and the final one. `None` for what must be written in place.
+    names: Option<(TempPath, PathBuf)>,
 }
 
 impl OutputFile {
+    /// The command must have opened all its inputs by now.
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        Self::open(path).with_context(|| cannot_write(path))
+        Self::open(path, Existing::Unused).with_context(|| cannot_write(path))
     }
 
-    fn open(path: &Path) -> io::Result<Self> {
-        let existing = fs::metadata(path).ok();
-        if existing.as_ref().is_some_and(|existing| !existing.is_file()) {
-            return Ok(Self {
-                writer: BufWriter::new(File::create(path)?),
-                temporary: None,
-                path: path.to_owned(),
-            });
+    fn open(path: &Path, existing: Existing<'_>) -> Result<Self> {
+        let destination = Destination::of(path)?;
+        // Only a file that is replaced whole can be an input's new version.
+        if matches!(destination, Destination::File(_)) { existing } else { Existing::Unused }.check(path)?;
+        let (file, names) = match destination {
+            Destination::File(real) => {
+                let (file, temporary) = temporary_beside(&real)?;
+                (file, Some((temporary, real)))
+            }
+            // These share their position with what is printed.
+            Destination::Descriptor(number) if number == "1" => (duplicate(io::stdout())?, None),
+            Destination::Descriptor(number) if number == "2" => (duplicate(io::stderr())?, None),
+            Destination::Descriptor(_) | Destination::Stream => {
+                (File::options().append(true).open(path)?, None)
+            }
+        };
+        if names.is_some() {
+            overwrite::record(FileId::of(&file.metadata()?), Use::Written);
         }
-        // A symbolic link is kept, and what it points to is replaced.
-        let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-        let folder = fs::canonicalize(path.parent().unwrap_or(&path))?;
-        let permissions = existing.map_or(Permissions::from_mode(0o666), |existing| existing.permissions());
-        let (file, temporary) = tempfile::Builder::new()
-            .prefix(".xdpfit")
-            .permissions(permissions)
-            .tempfile_in(folder)?
-            .into_parts();
-        Ok(Self { writer: BufWriter::new(file), temporary: Some(temporary), path })
+        Ok(Self { writer: Named { writer: BufWriter::new(file), path: path.to_owned() }, names })
     }
 
     pub(crate) fn commit(mut self) -> Result<()> {
-        self.writer.flush().with_context(|| cannot_write(&self.path))?;
-        if let Some(temporary) = self.temporary {
-            temporary
-                .persist(&self.path)
-                .map_err(io::Error::from)
-                .with_context(|| cannot_write(&self.path))?;
-        }
-        Ok(())
+        self.writer.flush()?;
+        let Some((temporary, real)) = self.names else { return Ok(()) };
+        temporary.persist(real).map_err(io::Error::from).with_context(|| cannot_write(&self.writer.path))
     }
+}
+
+fn temporary_beside(path: &Path) -> io::Result<(File, TempPath)> {
+    let permissions = fs::metadata(path).map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let folder = path.parent().unwrap_or(path);
+    Ok(tempfile::Builder::new().prefix(".xdpfit").permissions(permissions).tempfile_in(folder)?.into_parts())
+}
+
+fn duplicate(stream: impl AsFd) -> io::Result<File> {
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
 }
 
 impl Write for OutputFile {
@@ -120,5 +185,27 @@ impl Write for OutputFile {
 
     fn flush(&mut self) -> io::Result<()> {
         self.writer.flush()
+    }
+}
+
+/// A writer whose errors say what was being written, however far they are passed up.
+struct Named<W> {
+    writer: W,
+    path: PathBuf,
+}
+
+impl<W> Named<W> {
+    fn name(&self, error: io::Error) -> io::Error {
+        io::Error::new(error.kind(), format!("{}: {error}", cannot_write(&self.path)))
+    }
+}
+
+impl<W: Write> Write for Named<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.writer.write(bytes).map_err(|error| self.name(error))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.writer.flush().map_err(|error| self.name(error))
     }
 }

@@ -1,7 +1,7 @@
 //! Messages and progress on standard error, and text that is safe to show.
 //!
 //! Names and source lines come from files that anyone may have written, so they must not be able to
-//! move the cursor, or to reorder what is displayed.
+//! move the cursor, to reorder what is displayed, or to start a line of their own.
 
 use std::borrow::Cow;
 use std::fmt::Display;
@@ -27,14 +27,31 @@ pub(crate) fn safe(text: &str) -> Cow<'_, str> {
     shown.into()
 }
 
-/// Writes text that is already safe, and a newline. If standard error is gone there is nobody to tell.
-pub(crate) fn show(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+/// `text` with a backslash wherever a CI runner would see a command: `::` at the start of a line, or `##[`.
+pub(crate) fn inert(text: &str) -> String {
+    let lines = text.split_inclusive('\n').map(|line| match line.trim_start().starts_with("::") {
+        true => line.replacen("::", r"\::", 1),
+        false => line.to_owned(),
+    });
+    lines.collect::<String>().replace("##[", r"##\[")
 }
 
-/// Writes a message of one or more lines, made safe.
+/// Writes text that is already safe, and a newline. If standard error is gone there is nobody to tell.
+pub(crate) fn show(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", inert(&text.to_string()));
+}
+
+/// Writes a message, made safe. It goes on to another line only for a `help: ` or a `note: `. Any other line break
+/// comes from a name, and is shown as an escape.
 pub(crate) fn note(message: impl Display) {
-    show(message.to_string().lines().map(safe).collect::<Vec<_>>().join("\n"));
+    let mut shown = String::new();
+    for (index, line) in message.to_string().trim_end().split('\n').enumerate() {
+        if index > 0 {
+            shown += if line.starts_with("help: ") || line.starts_with("note: ") { "\n" } else { r"\n" };
+        }
+        shown += &safe(line);
+    }
+    show(shown);
 }
 
 pub(crate) fn warning(message: impl Display) {

@@ -1,6 +1,5 @@
 //! Reading pcap and pcapng captures as a stream, and writing pcap.
 
-use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -55,7 +54,8 @@ pub(crate) struct Capture {
 
 impl Capture {
     pub(crate) fn open(path: &Path) -> Result<Self> {
-        let (mut file, mut magic) = (File::open(path).with_context(|| input::cannot_read(path))?, Vec::new());
+        let (mut file, mut magic) =
+            (input::open(path).with_context(|| input::cannot_read(path))?, Vec::new());
         file.by_ref().take(4).read_to_end(&mut magic).with_context(|| input::cannot_read(path))?;
         let progress = match file.metadata()?.len() {
             // A pipe has no length.
