@@ -45,12 +45,7 @@ fn across_blocks(program: &mut Program, flow: &Flow) {
         calls[block] =
             [before, before + program.blocks[block].body.iter().filter(|inst| is_call(inst)).count()];
     }
-    let meet = |mut known: Block, block: Block| {
-        while !flow.dominates(known, block) {
-            known = flow.dominator(known).unwrap_or(block);
-        }
-        known
-    };
+    let meet = |known: Block, block: Block| flow.common_dominator(known, block).unwrap_or(block);
     // The nearest block that dominates every use of a value.
     let mut wanted: SecondaryMap<Value, Option<Block>> = SecondaryMap::new();
     let mut reversed: SecondaryMap<Block, Vec<Inst>> = SecondaryMap::new();

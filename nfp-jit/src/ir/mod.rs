@@ -38,6 +38,16 @@ entity_impl!(Block, "block");
 /// The block that runs first. No edge leads to it.
 pub(crate) const ENTRY: Block = Block(0);
 
+impl xdpfit_flow::Node for Block {
+    fn from_index(index: usize) -> Self {
+        Self::new(index)
+    }
+
+    fn to_index(self) -> usize {
+        self.index()
+    }
+}
+
 /// A mutable 32-bit cell, which lasts until [`crate::opt::promote`] turns it into values.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Variable(u32);
@@ -305,8 +315,9 @@ impl Graph {
     pub(crate) fn flow(&self) -> Rc<Flow> {
         let successors = |block: Block| self.blocks[block].end.edges().iter().map(|edge| edge.to);
         let mut latest = self.latest_flow.borrow_mut();
-        latest
-            .take_if(|flow| !flow.order().iter().all(|&block| successors(block).eq(flow.successors(block))));
+        latest.take_if(|flow| {
+            !flow.order().iter().all(|&block| successors(block).eq(flow.successors(block).iter().copied()))
+        });
         let analyse = || Rc::new(Flow::new(self.blocks.keys().map(successors)));
         Rc::clone(latest.get_or_insert_with(analyse))
     }
