@@ -29,7 +29,9 @@ pub(crate) fn safe(text: &str) -> Cow<'_, str> {
 
 /// `text` with a backslash wherever a CI runner would see a command: `::` at the start of a line, or `##[`.
 pub(crate) fn inert(text: &str) -> String {
-    let lines = text.split_inclusive('\n').map(|line| match line.trim_start().starts_with("::") {
+    // A diagnostic has `::: FILE` before a second excerpt, which is no command.
+    let is_command = |line: &str| line.starts_with("::") && !line.starts_with(":::");
+    let lines = text.split_inclusive('\n').map(|line| match is_command(line.trim_start()) {
         true => line.replacen("::", r"\::", 1),
         false => line.to_owned(),
     });
