@@ -202,6 +202,9 @@ impl Insn {
             Self::Call { target } => {
                 Fields { src: PSEUDO_CALL, ..bare(OPCODE_CALL) }.imm(slot.distance_to(target))
             }
+            Self::CallHelper { helper } if helper.is_kernel_function() => {
+                Fields { src: PSEUDO_KFUNC_CALL, ..bare(OPCODE_CALL) }.imm(helper.0 as i32)
+            }
             Self::CallHelper { helper } => bare(OPCODE_CALL).imm(helper.0 as i32),
             Self::Exit => bare(OPCODE_EXIT),
             Self::Unknown { bits } => Fields::from_bits(bits),

@@ -5,7 +5,7 @@
 
 mod code;
 mod encoding;
-mod helper;
+pub mod helper;
 mod insn;
 mod interpreter;
 mod object;
@@ -21,4 +21,4 @@ pub use interpreter::{Fault, FaultKind, Interpreter, interpret};
 pub use ops::{AluOp, AtomicOp, ByteOrder, Cond, Size, Width};
 pub use program::{Function, Linkage, Origin, Param, Program, SourceLine, Unresolved, UnresolvedKind};
 pub use text::TextError;
-pub use xdpfit_world::{MapDef, MapId, MapKind, ProgramKind};
+pub use xdpfit_world::{Holds, InvalidMap, MapDef, MapId, MapKind, MapOp, OnCard, ProgramKind, Storage};

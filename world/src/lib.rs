@@ -4,13 +4,17 @@
 //! act on one [`World`]. Its operations succeed and fail as the kernel's helpers do.
 
 mod contents;
+mod creation;
 mod map_def;
+mod map_kind;
 mod maps;
 mod packet;
 mod verdict;
 
 pub use contents::{Contents, ContentsError, Entry};
-pub use map_def::{MapDef, MapId, MapKind};
+pub use creation::InvalidMap;
+pub use map_def::{MapDef, MapId};
+pub use map_kind::{Holds, MapKind, MapOp, MapReplacement, OnCard, Storage};
 pub use maps::{Maps, MapsTooLarge, ValueHandle};
 pub use packet::{Packet, Room};
 pub use verdict::{ProgramKind, Verdict};

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::MapKind;
+
 /// A map's position among its object's maps, in declaration order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MapId(pub u32);
@@ -17,71 +19,6 @@ impl MapId {
 impl fmt::Display for MapId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
-    }
-}
-
-/// The kernel's number for a type of map. It is displayed as bpftool does, such as `percpu_array`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct MapKind(pub u32);
-
-macro_rules! map_kinds {
-    ($($name:ident = $number:literal,)*) => {
-        impl MapKind {
-            $(
-                #[doc = concat!("`BPF_MAP_TYPE_", stringify!($name), "`.")]
-                pub const $name: Self = Self($number);
-            )*
-            const NAMES: &[(Self, &str)] = &[$((Self::$name, stringify!($name))),*];
-        }
-    };
-}
-
-map_kinds! {
-    HASH = 1, ARRAY = 2, PROG_ARRAY = 3, PERF_EVENT_ARRAY = 4, PERCPU_HASH = 5, PERCPU_ARRAY = 6,
-    STACK_TRACE = 7, CGROUP_ARRAY = 8, LRU_HASH = 9, LRU_PERCPU_HASH = 10, LPM_TRIE = 11,
-    ARRAY_OF_MAPS = 12, HASH_OF_MAPS = 13, DEVMAP = 14, SOCKMAP = 15, CPUMAP = 16, XSKMAP = 17,
-    SOCKHASH = 18, CGROUP_STORAGE = 19, REUSEPORT_SOCKARRAY = 20, PERCPU_CGROUP_STORAGE = 21,
-    QUEUE = 22, STACK = 23, SK_STORAGE = 24, DEVMAP_HASH = 25, STRUCT_OPS = 26, RINGBUF = 27,
-    INODE_STORAGE = 28, TASK_STORAGE = 29, BLOOM_FILTER = 30, USER_RINGBUF = 31, CGRP_STORAGE = 32,
-    ARENA = 33,
-}
-
-impl MapKind {
-    /// The type with this name, in either letter case and without `BPF_MAP_TYPE_`.
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::NAMES.iter().find(|(_, known)| known.eq_ignore_ascii_case(name)).map(|&(kind, _)| kind)
-    }
-
-    /// Whether each CPU has its own copy of every value.
-    pub fn is_per_cpu(self) -> bool {
-        matches!(
-            self,
-            Self::PERCPU_HASH | Self::PERCPU_ARRAY | Self::LRU_PERCPU_HASH | Self::PERCPU_CGROUP_STORAGE
-        )
-    }
-
-    /// Whether this is a plain or per-CPU array.
-    pub fn is_array(self) -> bool {
-        matches!(self, Self::ARRAY | Self::PERCPU_ARRAY)
-    }
-
-    /// Whether this is a plain or per-CPU hash table, which evicts nothing.
-    pub fn is_hash(self) -> bool {
-        matches!(self, Self::HASH | Self::PERCPU_HASH)
-    }
-
-    /// Whether [`Maps`](crate::Maps) holds entries for this type.
-    pub fn has_entries(self) -> bool {
-        self.is_array() || self.is_hash()
-    }
-}
-
-impl fmt::Display for MapKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match Self::NAMES.iter().find(|(kind, _)| kind == self) {
-            Some((_, name)) => f.pad(&name.to_ascii_lowercase()),
-            None => f.pad(&self.0.to_string()),
-        }
     }
 }
 

@@ -16,7 +16,8 @@ use crate::encoding::{
     PSEUDO_MAP_IDX, PSEUDO_MAP_IDX_VALUE,
 };
 use crate::{
-    Code, CodeError, Function, Linkage, Origin, Program, ProgramKind, Slot, Unresolved, UnresolvedKind,
+    Code, CodeError, Function, Helper, Linkage, Origin, Program, ProgramKind, Slot, Unresolved,
+    UnresolvedKind,
 };
 
 /// The kernel takes 256 functions in a program. This leaves room for a verifier to say so.
@@ -195,17 +196,20 @@ impl<'a> Linker<'a> {
             return Err(invalid("cannot be relocated"));
         }
         if symbol.is_undefined() {
+            let name = self.elf.symbol_name(symbol)?.into_owned();
+            if let Some(helper) =
+                Helper::from_name(&name).filter(|helper| is_call && helper.is_kernel_function())
+            {
+                (fields.src, fields.imm) = (PSEUDO_KFUNC_CALL, helper.0 as i32);
+                return Ok(None);
+            }
             let kind;
             (kind, fields.src) = if is_call {
                 (UnresolvedKind::KernelFunction, PSEUDO_KFUNC_CALL)
             } else {
                 (UnresolvedKind::ExternVariable, PSEUDO_BTF_ID)
             };
-            draft.program.unresolved.push(Unresolved {
-                slot,
-                kind,
-                name: self.elf.symbol_name(symbol)?.into_owned(),
-            });
+            draft.program.unresolved.push(Unresolved { slot, kind, name });
             return Ok(None);
         }
         if is_call {
