@@ -1,5 +1,17 @@
 //! BPF-to-BPF rewrites that get a program onto an NFP through the stock driver.
 
+mod equivalence;
+mod faults;
+mod ir;
+mod legalize;
+mod lift;
+mod lower;
+mod passes;
+mod pipeline;
+mod plan;
+mod ports;
 pub mod rewrite;
+mod search;
+mod stuck;
 
 pub use xdpfit_driver_model::{Assessment, DriverSize, Effect, Finding, Guide, MapUse, Rule, assess};

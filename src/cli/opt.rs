@@ -16,7 +16,7 @@ use xdpfit_offload::{Assessment, Rule};
 use self::settings::Setting;
 use crate::cli::common::input;
 use crate::cli::common::options::{Format, Selection, Target};
-use crate::cli::common::output::{print_json, stdout, write_file};
+use crate::cli::common::output::{print_json, rewrite_file, stdout};
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::batch::Input;
@@ -74,7 +74,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let job = Job { input, is_raw: args.selection.raw, port: args.port, settings: &args.set };
     let (optimized, output) = job.run(&profile)?;
     if let Some(output) = &output {
-        write_file(&args.output, output)?;
+        rewrite_file(&args.output, output, path)?;
     }
 
     let rows = job.rows(&optimized, &profile);

@@ -1,0 +1,3 @@
+//! What the driver refuses or gets wrong, spelled in operations that it gets right.
+
+pub(crate) mod arithmetic;

@@ -1,0 +1,297 @@
+//! From verified bytecode to the editable form.
+//!
+//! This is the only stage that has the verifier's facts, so it records what later ones need of them: the
+//! memory that each access reaches, and which arithmetic is on pointers. It also does what takes no more
+//! than those facts. It leaves out code that cannot run, inlines calls, narrows what the sound ranges
+//! allow, and spells the instructions of cpu v4 in older ones.
+
+mod calls;
+mod indices;
+mod memory;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Insn, Operand, Program, Reg, Size, Slot, Width};
+use xdpfit_verifier_sim::{Context, Facts, Kinds, Ranges, SlotFacts};
+
+pub(crate) use indices::Indices;
+
+use crate::faults::Faults;
+use crate::ir::{Block, Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa};
+use crate::plan::Plan;
+use crate::stuck::Stuck;
+
+/// Inlining stops making sense long before a function has this many variables.
+const MAX_VARIABLES: usize = 200_000;
+
+/// A verified program, and what may be assumed of it.
+pub(crate) struct Verified<'a> {
+    pub(crate) program: &'a Program,
+    pub(crate) facts: &'a Facts,
+    pub(crate) ranges: &'a Ranges,
+    pub(crate) indices: &'a Indices,
+    /// Whether read-only data is taken as constant, and `bpf_printk` left out.
+    pub(crate) is_ported: bool,
+}
+
+/// The entry function, and each other that is still called, by their starts.
+pub(crate) fn lift(source: &Verified<'_>, plan: Plan, faults: &Faults) -> Result<Vec<Body>, Stuck> {
+    let mut lifter = Lifter { source, plan, faults, lifted: BTreeMap::new(), instances: Vec::new() };
+    lifter.function(Slot(0))?;
+    Ok(lifter.lifted.into_values().collect())
+}
+
+struct Lifter<'a> {
+    source: &'a Verified<'a>,
+    plan: Plan,
+    faults: &'a Faults,
+    lifted: BTreeMap<Slot, Body>,
+    /// The function being lifted, then those being inlined into it.
+    instances: Vec<Instance>,
+}
+
+/// One copy of a function's code.
+#[derive(Clone, Copy)]
+struct Instance {
+    start: Slot,
+    /// The one chain of calls that leads here, if there is only one.
+    context: Option<Context>,
+    /// The variables that stand for R0 to R9.
+    registers: [Var; 10],
+    /// Where its frame pointer is, from that of the function that it is part of.
+    frame: i32,
+    /// If it is inlined: the caller's R0, and where the caller goes on.
+    returns: Option<(Var, Block)>,
+}
+
+impl<'a> Lifter<'a> {
+    fn function(&mut self, start: Slot) -> Result<(), Stuck> {
+        if self.lifted.contains_key(&start) {
+            return Ok(());
+        }
+        let mut body = Body::new(start);
+        let mut builder = Builder { body: &mut body, block: Block::ENTRY, origin: start };
+        let parameters = Reg::ARGUMENTS.map(|reg| builder.value(Op::Parameter(reg)).into());
+        let callers = std::mem::take(&mut self.instances);
+        self.instance(&mut builder, start, (start == Slot(0)).then_some(Context::ENTRY), parameters, None)?;
+        self.instances = callers;
+        ssa::enter(&mut body);
+        self.lifted.insert(start, body);
+        Ok(())
+    }
+
+    fn instance(
+        &mut self,
+        builder: &mut Builder<'_>,
+        start: Slot,
+        context: Option<Context>,
+        arguments: [Value; 5],
+        returns: Option<(Var, Block)>,
+    ) -> Result<(), Stuck> {
+        let registers = std::array::from_fn(|_| builder.body.new_var());
+        for (&var, argument) in registers[1..].iter().zip(arguments) {
+            builder.assign(var, Op::copy(argument));
+        }
+        let frame =
+            builder.body.reserve(self.source.facts.stack_depth(start).next_multiple_of(8)).range().end;
+        self.instances.push(Instance { start, context, registers, frame, returns });
+
+        let code = self.source.program.code.range(self.source.program.function_at(start).slots.clone());
+        let jumps = code.clone().filter(|(_, insn)| matches!(insn, Insn::Jump { .. } | Insn::Branch { .. }));
+        let targets = BTreeSet::from_iter(jumps.filter_map(|(_, insn)| insn.target()));
+        let labels = BTreeMap::from_iter(targets.into_iter().map(|slot| (slot, builder.new_block())));
+        for (slot, insn) in code {
+            builder.origin = slot;
+            if let Some(&label) = labels.get(&slot) {
+                builder.enter(label);
+            }
+            match self.facts_at(slot) {
+                _ if builder.body.var_count() > MAX_VARIABLES => return Err(Stuck),
+                Some(facts) => Step { lifter: self, builder, slot, facts }.lift(insn, &labels)?,
+                None => {}
+            }
+        }
+        self.instances.pop();
+        Ok(())
+    }
+
+    fn current(&self) -> &Instance {
+        self.instances.last().expect("a function is being lifted")
+    }
+
+    fn facts_at(&self, slot: Slot) -> Option<&'a SlotFacts> {
+        match self.current().context {
+            Some(context) => self.source.facts.at(context, slot),
+            None => self.source.facts.joined(slot),
+        }
+    }
+}
+
+/// The lifting of one instruction.
+struct Step<'s, 'a, 'b> {
+    lifter: &'s mut Lifter<'a>,
+    builder: &'s mut Builder<'b>,
+    slot: Slot,
+    facts: &'a SlotFacts,
+}
+
+impl Step<'_, '_, '_> {
+    fn lift(&mut self, insn: Insn, labels: &BTreeMap<Slot, Block>) -> Result<(), Stuck> {
+        let op = match insn {
+            Insn::Alu { width, op, dst, src } => self.arithmetic(width, op, dst, src),
+            Insn::Neg { width, dst } => Op::alu(width, AluOp::Sub, 0, self.read(dst)),
+            Insn::MovSx { width, from, src, .. } => {
+                let value = self.read(src);
+                if self.most(Operand::Reg(src)) <= mask(from) >> 1 {
+                    Op::copy(value)
+                } else {
+                    self.sign_extend(width, from, value)
+                }
+            }
+            Insn::Swap { order: ByteOrder::Little, size, dst } => {
+                Op::alu(Width::W64, AluOp::And, self.read(dst), mask(size))
+            }
+            Insn::Swap { size, dst, .. } => Op::Swap(size, self.read(dst)),
+            Insn::LoadImm64 { value, .. } => Op::copy(value),
+            Insn::LoadMap { map, .. } => Op::Map(map),
+            Insn::LoadMapValue { map, offset, .. } => self.data_address(map, offset),
+            Insn::Load { size, signed, base, offset, .. } => {
+                let value = self.load(base, offset.into(), size)?;
+                if signed { self.sign_extend(Width::W64, size, value) } else { Op::copy(value) }
+            }
+            Insn::Store { size, base, offset, src } => {
+                let value = self.operand(src);
+                return self.store(base, offset.into(), size, value);
+            }
+            Insn::Atomic { width, op: AtomicOp::Add { fetch }, base, offset, src }
+                if !(fetch && self.is_read_later(src)) =>
+            {
+                return self.atomic_add(base, offset.into(), width.size(), src);
+            }
+            Insn::LoadPacket { size, index, offset } => self.legacy_load(size, index, offset),
+            Insn::CallHelper { helper } => self.call_helper(helper)?,
+            Insn::Call { target } => return self.call_function(target),
+            Insn::Jump { .. } | Insn::Branch { .. } | Insn::Exit => {
+                self.jump(insn, insn.target().map(|target| labels[&target]));
+                return Ok(());
+            }
+            Insn::Atomic { .. } | Insn::LoadFunction { .. } | Insn::Unknown { .. } => return Err(Stuck),
+        };
+        self.builder.assign(self.variable(insn.defines().ok_or(Stuck)?), op);
+        Ok(())
+    }
+
+    fn variable(&self, reg: Reg) -> Var {
+        self.lifter.current().registers[reg.index()]
+    }
+
+    fn read(&mut self, reg: Reg) -> Value {
+        match reg {
+            Reg::R10 => self.builder.value(Op::FrameAddress(self.lifter.current().frame)).into(),
+            _ => self.variable(reg).into(),
+        }
+    }
+
+    fn operand(&mut self, operand: Operand) -> Value {
+        match operand {
+            Operand::Reg(reg) => self.read(reg),
+            Operand::Imm(imm) => Value::Const(imm as u64),
+        }
+    }
+
+    /// The greatest value that the operand has on any execution.
+    fn most(&self, operand: Operand) -> u64 {
+        match operand {
+            Operand::Reg(reg) => self.lifter.source.ranges.before(self.slot, reg).umax(),
+            Operand::Imm(imm) => imm as u64,
+        }
+    }
+
+    fn may_be_pointer(&self, reg: Reg) -> bool {
+        let is_frozen = self.facts.targets(reg).next().is_some() && self.frozen_targets(reg).is_some();
+        self.facts.kinds(reg).may_be_pointer() && !is_frozen
+    }
+
+    fn arithmetic(&mut self, width: Width, op: AluOp, dst: Reg, src: Operand) -> Op {
+        let mut right = self.operand(src);
+        let from_pointer = src.reg().is_some_and(|src| self.may_be_pointer(src));
+        match (op, width) {
+            (AluOp::Mov, Width::W64) => return Op::copy(right),
+            (AluOp::Mov, Width::W32) if from_pointer => return Op::Pointer { width, op, left: right, right },
+            (AluOp::Mov, Width::W32) => return Op::zero_extend(right),
+            _ => {}
+        }
+        if from_pointer || self.may_be_pointer(dst) {
+            let [left, right] = [Operand::Reg(dst), src].map(|operand| self.pointer_operand(operand));
+            let (left, right) =
+                if op == AluOp::Add && !self.may_be_pointer(dst) { (right, left) } else { (left, right) };
+            return Op::Pointer { width, op, left, right };
+        }
+        let left = self.read(dst);
+        if let Some(src) = src.reg().filter(|_| op.is_shift() || op.is_division()) {
+            right =
+                self.lifter.source.ranges.before(self.slot, src).as_constant().map_or(right, Value::Const);
+        }
+        let (most_left, most_right) = (self.most(Operand::Reg(dst)), self.most(src));
+        let result_is_narrow = self.lifter.source.ranges.before(Slot(self.slot.0 + 1), dst).umax() <= LOW;
+        let can_narrow = match op {
+            AluOp::Add | AluOp::Sub | AluOp::And | AluOp::Or | AluOp::Xor => result_is_narrow,
+            AluOp::Lsh => result_is_narrow && most_right < 32,
+            AluOp::Rsh => most_left <= LOW && most_right < 32,
+            AluOp::Div | AluOp::Mod => most_left.max(most_right) <= LOW,
+            _ => false,
+        };
+        Op::alu(if can_narrow { Width::W32 } else { width }, op, left, right)
+    }
+
+    fn sign_extend(&mut self, width: Width, from: Size, value: Value) -> Op {
+        if from == Size::Word {
+            return Op::alu(width, AluOp::Arsh, self.builder.alu(width, AluOp::Lsh, value, 32), 32);
+        }
+        // Unlike a pair of shifts, this can be narrowed, and its mask is often not needed.
+        let sign = 1 << (from.bits() - 1);
+        let low = self.builder.alu(Width::W32, AluOp::And, value, mask(from));
+        Op::alu(width, AluOp::Sub, self.builder.alu(Width::W32, AluOp::Xor, low, sign), sign)
+    }
+
+    fn jump(&mut self, insn: Insn, target: Option<Block>) {
+        let end = match (insn, target) {
+            (Insn::Branch { .. }, _) if !self.facts.may_jump() => return,
+            (Insn::Branch { width, cond, left, right, .. }, Some(taken)) if self.facts.may_fall_through() => {
+                let limit = if cond.is_signed() { LOW >> 1 } else { LOW };
+                let is_narrow = self.most(Operand::Reg(left)).max(self.most(right)) <= limit;
+                let width = if is_narrow { Width::W32 } else { width };
+                let test = Test::new(width, cond, self.read(left), self.operand(right));
+                return self.builder.branch(test, taken);
+            }
+            (_, Some(target)) => End::Goto(target),
+            (_, None) => match self.lifter.current().returns {
+                Some((result, next)) => {
+                    self.builder.assign(result, Op::copy(self.variable(Reg::R0)));
+                    End::Goto(next)
+                }
+                None => End::Return((self.facts.kinds(Reg::R0) != Kinds::UNINIT).then(|| self.read(Reg::R0))),
+            },
+        };
+        self.builder.end(end);
+        self.builder.block = self.builder.new_block();
+    }
+
+    /// Whether some path from here may read `reg` before it is assigned again.
+    fn is_read_later(&self, reg: Reg) -> bool {
+        let program = self.lifter.source.program;
+        let (mut pending, mut seen) = (vec![Slot(self.slot.0 + 1)], BTreeSet::new());
+        while let Some(slot) = pending.pop() {
+            let Some(facts) = self.lifter.facts_at(slot).filter(|_| seen.insert(slot)) else { continue };
+            let insn = program.code[slot];
+            if insn.uses().any(|used| used == reg) || calls::may_pass(program, insn, facts, reg) {
+                return true;
+            }
+            if insn.defines() != Some(reg) && !(insn.clobbers_arguments() && Reg::ARGUMENTS.contains(&reg)) {
+                pending.extend(insn.falls_through().then(|| slot.after(insn)));
+                pending.extend(insn.target().filter(|_| !insn.clobbers_arguments()));
+            }
+        }
+        false
+    }
+}
