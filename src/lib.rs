@@ -3,9 +3,12 @@
 //! This is the library under the `xdpfit` command. Everything starts from an [`ObjectFile`], and each module does one
 //! job with it. The crates below are re-exported, for the types that appear here and for finer control.
 
+pub mod capture;
 #[doc(hidden)]
 pub mod cli;
 mod object_file;
+pub mod packet;
+pub mod run;
 
 pub use xdpfit_bpf::{self as bpf, Program};
 pub use xdpfit_driver_model as driver_model;

@@ -1,6 +1,8 @@
-//! `xdpfit run`: replays a capture through a program.
+//! `xdpfit run`: runs a program on packets, and tests the results.
 
+mod expect;
 mod json;
+mod packets;
 mod profile;
 mod text;
 mod trace;
@@ -15,21 +17,27 @@ use xdpfit_nfp::{Profile, Trust};
 use xdpfit_nfp_jit::WordOrigin;
 use xdpfit_world::{Contents, Maps, Room, Verdict};
 
+use self::expect::{Mismatch, PacketTest};
 use self::json::JsonReport;
+use self::packets::Packets;
 use self::profile::{Hotspot, Profiler};
 use self::text::TextReport;
 use self::trace::{Trace, Tracer};
+use crate::capture::{CaptureWriter, Packet};
 use crate::cli::common::options::{Format, Selection, Target};
+use crate::cli::common::output::OutputFile;
 use crate::cli::common::status::Status;
 use crate::cli::common::{input, terminal};
 use crate::cli::jit::CodegenOptions;
-use crate::cli::replay::capture::{Capture, CaptureWriter};
-use crate::cli::replay::{Engine, Fate, initial_maps};
+use crate::cli::replay::{advise, initial_maps};
 use crate::cli::{device, jit};
+use crate::run::{Engine, Outcome};
 
 const EXAMPLES: &str = "\
 Examples:
   xdpfit run prog.o --pcap in.pcap --maps entries.json -o out.pcap
+  xdpfit run prog.o --send 'udp 192.0.2.1:4000 > 192.0.2.2:53 text=hello'
+  xdpfit run prog.o --pcap in.pcap --expect test.json --bless
   xdpfit run prog.o --pcap in.pcap --trace --packet 7 --registers
   xdpfit run prog.o --pcap in.pcap --profile
   sudo xdpfit run prog.o --pcap in.pcap --engine kernel --format json";
@@ -40,8 +48,17 @@ pub(crate) struct Args {
     /// A BPF object, or the name of a built-in program
     file: PathBuf,
     /// The packets: an Ethernet capture in pcap or pcapng format
+    #[arg(long, value_name = "FILE", required_unless_present_any = ["send", "expect"], conflicts_with = "send")]
+    pcap: Option<PathBuf>,
+    /// A packet in one line, such as 'tcp 192.0.2.1:4000 > 192.0.2.2:80 flags=syn'; repeat it for more
+    #[arg(long, value_name = "PACKET")]
+    send: Vec<String>,
+    /// Compare verdicts, bytes and map entries with this file, and fail if they differ
     #[arg(long, value_name = "FILE")]
-    pcap: PathBuf,
+    expect: Option<PathBuf>,
+    /// Write the results to the file of --expect instead
+    #[arg(long, requires = "expect")]
+    bless: bool,
     /// Entries to put in the maps first, as JSON: {"map name": [{"key": HEX, "value": HEX}]}
     #[arg(long, value_name = "FILE")]
     maps: Option<PathBuf>,
@@ -102,11 +119,13 @@ struct Summary {
     cost: Option<Cost>,
     hotspots: Option<Vec<Hotspot>>,
     maps: Contents,
+    /// With `--expect`.
+    differences: Option<Vec<Mismatch>>,
 }
 
 /// Prints results as they come, so that memory does not grow with the capture.
 trait Report {
-    fn packet(&mut self, number: u64, fate: Fate<'_>, trace: Option<&Trace>) -> Result<()>;
+    fn packet(&mut self, number: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()>;
 
     fn finish(&mut self, summary: &Summary) -> Result<()>;
 
@@ -125,11 +144,18 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         Format::Text => Box::new(TextReport::new(args.show)),
         Format::Json => Box::new(JsonReport::new()),
     };
-    let mut trace = None;
-    match replay(&args, &program, &mut *report, &mut trace).map_err(device::advise) {
-        Ok(summary) => report.finish(&summary).map(|()| Status::Success),
-        Err(error) => report.abandon(&error, trace.as_ref()).and(Err(error)),
-    }
+    let mut test = args.expect.as_deref().map(|path| PacketTest::read(path, args.bless)).transpose()?;
+    let mut failed_trace = None;
+    let summary = match replay(&args, &program, test.as_mut(), &mut *report, &mut failed_trace) {
+        Ok(summary) => summary,
+        Err(error) => {
+            let error = device::advise(error);
+            return report.abandon(&error, failed_trace.as_ref()).and(Err(error));
+        }
+    };
+    report.finish(&summary)?;
+    drop(report);
+    Ok(test.map_or(Status::Success, |test| test.conclude(args.show)))
 }
 
 /// The engine and, for microcode from the compiler, where each word comes from.
@@ -140,7 +166,7 @@ fn load<'a>(
     maps: Maps,
 ) -> Result<(Engine<'a>, Vec<WordOrigin>)> {
     let (image, origins, trust) = match (args.engine, &args.image) {
-        (EngineKind::Kernel, _) => return Ok((Engine::kernel(program, maps)?, Vec::new())),
+        (EngineKind::Kernel, _) => return Ok((Engine::kernel(program, maps).map_err(advise)?, Vec::new())),
         (EngineKind::Bpf, _) => {
             jit::verified(&args.file, program)?;
             return Ok((Engine::interpreter(program, Room::KERNEL, maps), Vec::new()));
@@ -160,50 +186,89 @@ fn load<'a>(
             "no card would load this: it takes {words} words, and the code store holds {room}"
         ));
     }
-    Ok((Engine::simulator(program, &image, profile, trust, maps)?, origins))
+    Ok((Engine::simulator(program, &image, profile, trust, maps).map_err(advise)?, origins))
 }
 
 /// Runs every packet. `trace` is left holding that of a traced packet which fails.
 fn replay(
     args: &Args,
     program: &Program,
+    mut test: Option<&mut PacketTest>,
     report: &mut dyn Report,
     trace: &mut Option<Trace>,
 ) -> Result<Summary> {
     let maps = initial_maps(program, args.maps.as_deref())?;
-    let mut capture = Capture::open(&args.pcap)?;
-    let (mut engine, origins) = load(args, program, &args.target.profile()?, maps)?;
-    let mut output = args.output.as_deref().map(CaptureWriter::create).transpose()?;
+    let mut packets = Packets::choose(args, test.as_deref_mut())?;
+    let (engine, origins) = load(args, program, &args.target.profile()?, maps)?;
+    let mut output = match &args.output {
+        Some(path) => Some(CaptureWriter::new(OutputFile::create(path)?, packets.has_nanoseconds())?),
+        None => None,
+    };
     let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };
-    let mut profiler = args.profile.then(Profiler::default);
-    let (mut summary, mut count) = (Summary::default(), 0);
+    let profiler = args.profile.then(Profiler::default);
+    let mut observed = ObservedEngine { engine, program, origins: &origins, traced, profiler };
+    let (mut summary, origin) = (Summary::default(), packets.origin());
 
-    while let Some(packet) = capture.next_packet()? {
-        count = packet.number;
-        let mut tracer = traced.contains(&count).then(|| Tracer::new(program, &origins));
-        let is_observed = tracer.is_some() || profiler.is_some();
+    while let Some(packet) = packets.next()? {
+        let outcome =
+            observed.run(packet, trace).with_context(|| format!("{origin}: packet {}", packet.number))?;
+        report.packet(packet.number, outcome, trace.take().as_ref())?;
+        summary.count(outcome);
+        if let Some(test) = &mut test {
+            test.observe(packet.data, outcome);
+        }
+        if let Some(output) = output.as_mut().filter(|_| outcome.verdict.forwards() || args.keep_dropped) {
+            output.write(packet.time, outcome.data)?;
+        }
+    }
+
+    let count = summary.packets();
+    if let Some(missing) = traced.iter().find(|&&number| number > count) {
+        bail!("{origin}: there is no packet {missing} to trace; the capture has {count}");
+    }
+    summary.hotspots = observed.profiler.map(|profiler| profiler.hotspots(program, &origins));
+    let maps = observed.engine.maps().map_err(advise)?;
+    summary.maps = maps.contents();
+    summary.differences = test.map(|test| test.finish(program, maps)).transpose()?;
+    output.map(|output| output.into_inner().commit()).transpose()?;
+    Ok(summary)
+}
+
+impl Summary {
+    fn count(&mut self, outcome: Outcome<'_>) {
+        *self.verdicts.entry(outcome.verdict).or_default() += 1;
+        if let Some(cost) = outcome.cost {
+            *self.cost.get_or_insert_default() += cost;
+        }
+    }
+
+    fn packets(&self) -> u64 {
+        self.verdicts.values().sum()
+    }
+}
+
+/// An engine whose steps go to the tracer and the profiler.
+struct ObservedEngine<'a> {
+    engine: Engine<'a>,
+    program: &'a Program,
+    origins: &'a [WordOrigin],
+    /// The numbers of the packets to trace.
+    traced: &'a [u64],
+    profiler: Option<Profiler>,
+}
+
+impl ObservedEngine<'_> {
+    /// If the packet is traced, that is left in `trace`, even after an error.
+    fn run(&mut self, packet: Packet<'_>, trace: &mut Option<Trace>) -> Result<Outcome<'_>> {
+        let mut tracer =
+            self.traced.contains(&packet.number).then(|| Tracer::new(self.program, self.origins));
+        let is_observed = tracer.is_some() || self.profiler.is_some();
         let mut observer = |step: &Step| {
             tracer.iter_mut().for_each(|tracer| tracer.record(step));
-            profiler.iter_mut().for_each(|profiler| profiler.record(step));
+            self.profiler.iter_mut().for_each(|profiler| profiler.record(step));
         };
-        let fate = engine.run(packet.data, is_observed.then_some(&mut observer));
+        let outcome = self.engine.run_observed(packet.data, is_observed.then_some(&mut observer));
         *trace = tracer.map(Tracer::finish);
-        let fate = fate.with_context(|| format!("{}: packet {count}", args.pcap.display()))?;
-
-        report.packet(count, fate, trace.take().as_ref())?;
-        *summary.verdicts.entry(fate.verdict).or_default() += 1;
-        if let Some(cost) = fate.cost {
-            *summary.cost.get_or_insert_default() += cost;
-        }
-        if let Some(output) = output.as_mut().filter(|_| fate.verdict.forwards() || args.keep_dropped) {
-            output.write(packet.time, fate.data)?;
-        }
+        outcome.map_err(advise)
     }
-    if let Some(missing) = traced.iter().find(|&&number| number > count) {
-        bail!("{}: there is no packet {missing} to trace; the capture has {count}", args.pcap.display());
-    }
-    summary.hotspots = profiler.map(|profiler| profiler.hotspots(program, &origins));
-    summary.maps = engine.maps()?.contents();
-    output.map(CaptureWriter::finish).transpose()?;
-    Ok(summary)
 }

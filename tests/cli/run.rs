@@ -1,5 +1,8 @@
 //! `xdpfit run`: its engines, captures, maps and output.
 
+mod captures;
+mod expect;
+
 use std::process::Command;
 use std::time::Duration;
 
@@ -104,52 +107,23 @@ fn forwarded_packets_are_written_with_their_times() {
 }
 
 #[test]
-fn the_rarer_forms_of_capture_give_the_right_bytes_and_times() {
-    let words = |words: &[u32]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
-    let block = |kind: u32, body: &[u32]| {
-        let length = 12 + 4 * body.len() as u32;
-        words(&[&[kind, length], body, &[length]].concat())
-    };
-    let frame = [0x0707_0707; 8];
-    // An interface that captures 30 bytes, and whose times start at 100 seconds.
-    let start =
-        [block(0x0a0d_0d0a, &[0x1a2b_3c4d, 1, !0, !0]), block(1, &[1, 30, 8 << 16 | 14, 100, 0, 0])].concat();
-    let pcapng = |kind, header: &[u32]| [&start[..], &block(kind, &[header, &frame].concat())].concat();
-    let with_check_sequence =
-        words(&[&[0xa1b2_c3d4, 4 << 16 | 2, 0, 0, 99, 0x2400_0001, 100, 5, 32, 32][..], &frame].concat());
-
-    let scratch = Scratch::new();
-    let (program, output) = (scratch.file("pass.bpf", PASS), scratch.path("out.pcap"));
-    for (capture, length, microseconds) in [
-        (pcapng(6, &[0, 0, 5, 30, 60]), 30, 5),
-        (pcapng(2, &[0, 0, 5, 30, 60]), 30, 5),
-        (pcapng(3, &[60]), 30, 0),
-        (with_check_sequence, 28, 5),
-    ] {
-        xdpfit!("run", program, "--pcap", scratch.file("in", capture), "-o", output).with_status(0);
-        let time = PcapReader::new(&read(&output)[..]).unwrap().next_packet().unwrap().unwrap().timestamp;
-        assert_eq!(
-            (read_pcap(&output), time),
-            (vec![vec![7; length]], Duration::new(100, 1000 * microseconds))
-        );
-    }
-    xdpfit!("run", program, "--pcap", scratch.file("in", pcap_of([[0; 20_000]]))).fails(2, "of 20000 bytes");
-}
-
-#[test]
 fn a_wrong_capture_gets_status_2_and_leaves_no_output() {
     let scratch = Scratch::new();
     let (program, output) = (scratch.file("pass.bpf", PASS), scratch.file("out.pcap", "as it was"));
     let whole = pcap_of([[0; 60]; 2]);
     let mut cooked = whole.clone();
     cooked[20] = 113;
+    // The second record's captured length.
+    let mut impossible = whole.clone();
+    impossible[24 + 16 + 60 + 10] = 0x10;
     for (bytes, message) in [
         (&[][..], "the file is empty"),
         (b"ping", "not a pcap or pcapng capture"),
         (b"\x1f\x8b\x08\0", "unpack it with gunzip"),
         (&cooked, "not an Ethernet capture"),
         (&pcapng_of(DataLink::RAW, &[vec![0; 60]]), "not an Ethernet capture"),
-        (&whole[..whole.len() - 1], "packet 2: the capture is truncated"),
+        (&whole[..20], "not a pcap or pcapng capture"),
+        (&impossible, "packet 2: the capture is damaged"),
     ] {
         xdpfit!("run", program, "--pcap", scratch.file("in.pcap", bytes), "-o", output)
             .fails(2, message)

@@ -8,12 +8,12 @@ use serde_json::json;
 use xdpfit_nfp::sim::Cost;
 use xdpfit_world::Verdict;
 
-use super::profile::Place;
+use super::profile::Site;
 use super::trace::Trace;
 use super::{Report, Summary};
 use crate::cli::common::output::stdout;
 use crate::cli::common::status::Failure;
-use crate::cli::replay::Fate;
+use crate::run::Outcome;
 
 /// What only the simulator counts. On the other engines the fields are null.
 #[derive(Serialize)]
@@ -52,7 +52,7 @@ struct Packet<'a> {
 
 #[derive(Serialize)]
 struct Hotspot<'a> {
-    place: &'a Place,
+    place: &'a Site,
     #[serde(flatten)]
     counts: Counts,
 }
@@ -81,9 +81,9 @@ impl JsonReport {
 }
 
 impl Report for JsonReport {
-    fn packet(&mut self, _: u64, fate: Fate<'_>, trace: Option<&Trace>) -> Result<()> {
+    fn packet(&mut self, _: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()> {
         writeln!(self.out, "{}", if std::mem::replace(&mut self.has_packets, true) { "," } else { OPENING })?;
-        let Fate { verdict, data, cost, queue, events } = fate;
+        let Outcome { verdict, data, cost, queue, events, .. } = outcome;
         let events = events.iter().map(hex::encode).collect();
         Ok(serde_json::to_writer(
             &mut self.out,
@@ -104,6 +104,7 @@ impl Report for JsonReport {
             ("verdicts", json!(summary.verdicts)),
             ("totals", json!(Counts::from(summary.cost))),
             ("profile", json!(profile)),
+            ("differences", json!(summary.differences)),
         ])
     }
 

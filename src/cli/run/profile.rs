@@ -8,13 +8,13 @@ use xdpfit_bpf::Program;
 use xdpfit_nfp::sim::{Cost, Step};
 use xdpfit_nfp_jit::WordOrigin;
 
-use super::trace::{Instruction, Source};
+use super::trace::{Instruction, Line};
 
 /// What a word is charged to: the most telling thing that is known about it.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum Place {
-    Source(Source),
+pub(super) enum Site {
+    Source(Line),
     Bpf(Instruction),
     /// A word of an image that was not compiled here.
     Word {
@@ -26,7 +26,7 @@ pub(super) enum Place {
 }
 
 pub(super) struct Hotspot {
-    pub(super) place: Place,
+    pub(super) place: Site,
     pub(super) cost: Cost,
 }
 
@@ -46,14 +46,14 @@ impl Profiler {
 
     /// The places that ran, with the most cycles first.
     pub(super) fn hotspots(self, program: &Program, origins: &[WordOrigin]) -> Vec<Hotspot> {
-        let mut costs: BTreeMap<Place, Cost> = BTreeMap::new();
+        let mut costs: BTreeMap<Site, Cost> = BTreeMap::new();
         for (index, word) in self.words.into_iter().enumerate() {
             let Some((text, cost)) = word else { continue };
             let place = match origins.get(index).map(|origin| origin.slot) {
-                Some(Some(slot)) => Source::at(program, slot)
-                    .map_or_else(|| Place::Bpf(Instruction::at(program, slot)), Place::Source),
-                Some(None) => Place::EntryAndExit,
-                None => Place::Word { index, text },
+                Some(Some(slot)) => Line::at(program, slot)
+                    .map_or_else(|| Site::Bpf(Instruction::at(program, slot)), Site::Source),
+                Some(None) => Site::EntryAndExit,
+                None => Site::Word { index, text },
             };
             *costs.entry(place).or_default() += cost;
         }

@@ -7,12 +7,12 @@ use anyhow::Result;
 use xdpfit_nfp::sim::Cost;
 use xdpfit_world::{Contents, Entry};
 
-use super::profile::{Hotspot, Place};
-use super::trace::{Halves, Source, Trace};
+use super::profile::{Hotspot, Site};
+use super::trace::{Halves, Line, Trace};
 use super::{Report, Summary};
 use crate::cli::common::output::{stdout, table};
 use crate::cli::common::terminal::safe;
-use crate::cli::replay::Fate;
+use crate::run::Outcome;
 
 const OPTIMIZED_OUT: &str = "<optimized out>";
 
@@ -41,18 +41,19 @@ impl TextReport {
 }
 
 impl Report for TextReport {
-    fn packet(&mut self, number: u64, fate: Fate<'_>, trace: Option<&Trace>) -> Result<()> {
+    fn packet(&mut self, number: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()> {
         if let Some(trace) = trace {
-            write_trace(&mut self.traces, &format!("packet {number}: {}", fate.verdict), trace)?;
+            write_trace(&mut self.traces, &format!("packet {number}: {}", outcome.verdict), trace)?;
         }
         if self.rows.len() < self.shown {
-            self.has_costs = fate.cost.is_some();
-            let costs = fate.cost.into_iter().flat_map(|cost| [cost.cycles, cost.waits]);
-            let numbers = [number, fate.data.len() as u64].into_iter().chain(costs);
-            let mut outcome = vec![fate.verdict.to_string()];
-            outcome.extend(fate.queue.map(|queue| format!("queue {queue}")));
-            outcome.extend((!fate.events.is_empty()).then(|| counted(fate.events.len() as u64, "event")));
-            self.rows.push(numbers.map(|number| number.to_string()).chain([outcome.join(", ")]).collect());
+            self.has_costs = outcome.cost.is_some();
+            let costs = outcome.cost.into_iter().flat_map(|cost| [cost.cycles, cost.waits]);
+            let numbers = [number, outcome.data.len() as u64].into_iter().chain(costs);
+            let mut remarks = vec![outcome.verdict.to_string()];
+            remarks.extend(outcome.queue.map(|queue| format!("queue {queue}")));
+            remarks
+                .extend((!outcome.events.is_empty()).then(|| counted(outcome.events.len() as u64, "event")));
+            self.rows.push(numbers.map(|number| number.to_string()).chain([remarks.join(", ")]).collect());
         }
         Ok(())
     }
@@ -60,7 +61,7 @@ impl Report for TextReport {
     fn finish(&mut self, summary: &Summary) -> Result<()> {
         self.print_packets()?;
         let mut out = stdout();
-        let packets: u64 = summary.verdicts.values().sum();
+        let packets = summary.packets();
         if !self.rows.is_empty() {
             writeln!(out, "{}", omitted(packets as usize, self.shown))?;
         }
@@ -92,7 +93,7 @@ impl Report for TextReport {
     }
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
@@ -116,17 +117,17 @@ fn write_maps(out: &mut impl Write, maps: &Contents, shown: usize) -> Result<()>
     Ok(())
 }
 
-fn position(source: &Source) -> String {
+fn position(source: &Line) -> String {
     format!("{}:{}", source.file.rsplit('/').next().unwrap_or_default(), source.line)
 }
 
 fn profile_table(hotspots: &[Hotspot], total: Cost) -> String {
     let rows = hotspots.iter().map(|Hotspot { place, cost }| {
         let (place, text) = match place {
-            Place::Source(source) => (position(source), source.text.clone()),
-            Place::Bpf(insn) => (format!("instruction {}", insn.slot), insn.text.clone()),
-            Place::Word { index, text } => (format!("word {index}"), text.clone()),
-            Place::EntryAndExit => ("entry and exit".to_owned(), String::new()),
+            Site::Source(source) => (position(source), source.text.clone()),
+            Site::Bpf(insn) => (format!("instruction {}", insn.slot), insn.text.clone()),
+            Site::Word { index, text } => (format!("word {index}"), text.clone()),
+            Site::EntryAndExit => ("entry and exit".to_owned(), String::new()),
         };
         let share = format!("{:.1}%", 100.0 * cost.cycles as f64 / total.cycles as f64);
         [cost.cycles.to_string(), share, cost.waits.to_string(), cost.helper_calls.to_string(), place, text]

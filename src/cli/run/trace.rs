@@ -31,7 +31,7 @@ pub(super) struct TraceStep {
     /// The new values of whatever changed.
     pub(super) changes: BTreeMap<String, String>,
     pub(super) bpf: Option<Instruction>,
-    pub(super) source: Option<Source>,
+    pub(super) source: Option<Line>,
     /// R0 to R9 just before the BPF instruction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) registers: Option<Vec<Halves>>,
@@ -44,7 +44,7 @@ pub(super) struct Instruction {
 }
 
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub(super) struct Source {
+pub(super) struct Line {
     pub(super) file: String,
     pub(super) line: u32,
     pub(super) text: String,
@@ -62,7 +62,7 @@ impl Instruction {
     }
 }
 
-impl Source {
+impl Line {
     pub(super) fn at(program: &Program, slot: Slot) -> Option<Self> {
         let line = program.line_at(slot)?;
         Some(Self { file: line.file.to_string(), line: line.line, text: line.text.trim().to_owned() })
@@ -106,7 +106,7 @@ impl<'a> Tracer<'a> {
             cycles: self.trace.steps.last().map_or(0, |last| last.cycles) + step.cost.cycles,
             changes: changes.map(|(location, value)| (location.to_string(), value.to_string())).collect(),
             bpf: slot.map(|slot| Instruction::at(self.program, slot)),
-            source: slot.and_then(|slot| Source::at(self.program, slot)),
+            source: slot.and_then(|slot| Line::at(self.program, slot)),
             registers,
         });
         self.before = Some(step.machine.clone());
