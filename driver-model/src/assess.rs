@@ -6,6 +6,7 @@ use xdpfit_verifier_sim::{Kernel, Options, Refusal, verify, verify_observed};
 
 use crate::observe::Observations;
 use crate::plan::Plan;
+use crate::rules::maps::LoadedUses;
 use crate::rules::visits::Inspector;
 use crate::rules::{Findings, instructions, maps, translation, wrong_code};
 use crate::{DriverSize, Effect, Finding, MapUse, Rule, frames};
@@ -19,6 +20,8 @@ pub struct Assessment {
     /// Why the kernel's verifier refuses it, or why it could not be analysed. The findings are then only
     /// those that were in sight.
     pub refusal: Option<Refusal>,
+    /// The kernel whose verifier that is.
+    pub kernel: Kernel,
     /// Its size, if it verifies. Instructions that the driver refuses count as nothing.
     pub size: Option<DriverSize>,
     /// The bytes of stack that its deepest chain of calls takes on the card, if it verifies.
@@ -53,15 +56,28 @@ impl Assessment {
     }
 }
 
-/// Works out what the driver of Linux 6.12 does with `program` on a card with this firmware.
+/// Works out what the driver of Linux 6.12 does with `program`, loaded alone, on a card with this firmware.
 pub fn assess(program: &Program, profile: &Profile) -> Assessment {
-    let options = Options::for_kernel(Kernel::Linux6_12);
+    assess_after(program, profile, Kernel::Linux6_12, &mut LoadedUses::default())
+}
+
+/// Works out what the driver does with the programs of one object, loaded in order under the verifier of `kernel`.
+///
+/// They share their maps, which are matched by name, and the driver remembers how each word of those is used. Of
+/// two programs whose uses clash, it refuses the later.
+pub fn assess_together(programs: &[Program], profile: &Profile, kernel: Kernel) -> Vec<Assessment> {
+    let mut loaded = LoadedUses::default();
+    programs.iter().map(|program| assess_after(program, profile, kernel, &mut loaded)).collect()
+}
+
+fn assess_after(program: &Program, profile: &Profile, kernel: Kernel, loaded: &mut LoadedUses) -> Assessment {
+    let options = Options::for_kernel(kernel);
     if let Some(as_compiled) = without_core_relocations(program) {
         // The verdict is for the running kernel to give, but its types will hardly remove a blocker.
         return Assessment {
             refusal: verify(program, &options).err(),
             size: None,
-            ..assess(&as_compiled, profile)
+            ..assess_after(&as_compiled, profile, kernel, loaded)
         };
     }
     let mut inspector = Inspector::new(program, profile);
@@ -73,7 +89,8 @@ pub fn assess(program: &Program, profile: &Profile) -> Assessment {
     {
         instructions::check(slot, insn, profile, &mut findings);
     }
-    words.check(program, &mut findings);
+    words.check(program, loaded, &mut findings);
+    loaded.add(program, &words);
     let maps = maps::check(program, profile, &mut findings);
     if program.section.starts_with("xdp.frags") {
         findings.add(None, Rule::MultiBuffer, None, "the kernel does not offload multi-buffer programs");
@@ -94,6 +111,7 @@ pub fn assess(program: &Program, profile: &Profile) -> Assessment {
     Assessment {
         findings: findings.into_sorted(),
         refusal: verified.err(),
+        kernel,
         size,
         stack,
         maps,

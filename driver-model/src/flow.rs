@@ -8,8 +8,6 @@ use std::collections::HashSet;
 use xdpfit_bpf::{Insn, Program, Reg, Slot};
 use xdpfit_verifier_sim::Facts;
 
-use crate::observe::arguments;
-
 pub(crate) struct Flow<'a> {
     program: &'a Program,
     facts: &'a Facts,
@@ -46,19 +44,15 @@ impl<'a> Flow<'a> {
 
     /// Whether the instruction at `slot` can run twice for one packet.
     pub(crate) fn can_repeat(&self, slot: Slot) -> bool {
-        let (mut pending, mut reached) = (self.successors(slot), HashSet::new());
-        while let Some(next) = pending.pop() {
-            if reached.insert(next) {
-                pending.extend(self.successors(next));
-            }
-        }
-        reached.contains(&slot)
+        let successors = (0..self.program.code.end().0)
+            .map(|slot| self.successors(Slot(slot)).into_iter().map(Slot::index));
+        xdpfit_flow::Flow::new(successors).is_in_cycle(slot.index())
     }
 
     /// Whether the instruction at `slot` reads `reg`. Calls and returns only carry a value along.
     pub(crate) fn reads(&self, slot: Slot, reg: Reg) -> bool {
         match self.program.code[slot] {
-            Insn::CallHelper { helper } => arguments(helper).unwrap_or(&Reg::ARGUMENTS).contains(&reg),
+            Insn::CallHelper { helper } => helper.arguments().contains(&reg),
             Insn::Exit => reg == Reg::R0 && self.program.function_index(slot) == 0,
             insn => insn.uses().any(|used| used == reg),
         }

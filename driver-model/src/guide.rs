@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use serde::Deserialize;
+use xdpfit_bpf::helper::Replacement;
 use xdpfit_bpf::{Insn, Program};
 use xdpfit_nfp::Profile;
 
@@ -22,6 +23,7 @@ static GUIDES: LazyLock<BTreeMap<String, Guide>> = LazyLock::new(|| {
         include_str!("../guide/maps.toml"),
         include_str!("../guide/limits.toml"),
         include_str!("../guide/wrong-code.toml"),
+        include_str!("../guide/warnings.toml"),
     );
     let mut guides: BTreeMap<String, Guide> = toml::from_str(text).expect("the guide is well-formed");
     for (code, guide) in &mut guides {
@@ -55,16 +57,6 @@ pub struct Guide {
     target: Option<String>,
     /// The code store that the example needs.
     code_store: Option<usize>,
-    #[serde(default)]
-    cases: Vec<Case>,
-}
-
-/// A fix for particular helpers or types of map.
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Case {
-    names: Vec<String>,
-    fix: String,
 }
 
 impl Guide {
@@ -106,13 +98,14 @@ impl Rule {
 impl Finding {
     /// The usual way round it, for the helper or the type of map in question if there is a special one.
     pub fn fix(&self, program: &Program) -> &'static str {
-        let subject = match (self.map, self.slot.and_then(|slot| program.code.get(slot))) {
-            (Some(map), _) => program.maps.get(map.index()).map(|map| map.kind.to_string()),
-            (None, Some(Insn::CallHelper { helper })) => helper.name().map(str::to_owned),
-            (None, _) => None,
+        let map = self.map.and_then(|map| program.maps.get(map.index()));
+        let special = match (self.rule, self.slot.and_then(|slot| program.code.get(slot))) {
+            (Rule::MapType, _) => map.and_then(|map| map.kind.replacement()).map(|other| other.advice),
+            (Rule::UnsupportedHelper, Some(Insn::CallHelper { helper })) => {
+                helper.replacement().map(Replacement::advice)
+            }
+            _ => None,
         };
-        let guide = self.rule.guide();
-        let case = subject.and_then(|subject| guide.cases.iter().find(|case| case.names.contains(&subject)));
-        case.map_or(&guide.fix, |case| &case.fix)
+        special.unwrap_or(&self.rule.guide().fix)
     }
 }

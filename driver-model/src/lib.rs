@@ -14,10 +14,11 @@ mod plan;
 mod rules;
 mod strategy;
 
-pub use assess::{Assessment, assess};
+pub use assess::{Assessment, assess, assess_together};
 pub use cost::DriverSize;
 pub use guide::Guide;
 pub use rules::maps::MapUse;
+pub use rules::surprises::surprises;
 pub use rules::{Effect, Finding, Rule};
 
 /// What the rewriter shares with the model. It is no part of the stable interface.

@@ -6,6 +6,7 @@
 
 use std::ops::Index;
 
+use xdpfit_bpf::helper::CardFeature;
 use xdpfit_bpf::{Helper, Insn, Operand, Program, Reg, Slot};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp::abi::{MIN_FRAME_LENGTH, MIN_PACKET_LENGTH};
@@ -229,22 +230,12 @@ impl HeadMoves {
 
 /// Whether `helper` is one of the three that take a map and a key.
 pub(crate) fn is_map_helper(helper: Helper) -> bool {
-    matches!(helper, Helper::MAP_LOOKUP_ELEM | Helper::MAP_UPDATE_ELEM | Helper::MAP_DELETE_ELEM)
+    matches!(helper.card_feature(), Some(CardFeature::Lookup | CardFeature::Update | CardFeature::Delete))
 }
 
 /// The registers that `helper` takes, if it is one that the driver offloads.
 pub fn arguments(helper: Helper) -> Option<&'static [Reg]> {
-    let count = match helper {
-        Helper::GET_PRANDOM_U32 => 0,
-        Helper::MAP_LOOKUP_ELEM
-        | Helper::MAP_DELETE_ELEM
-        | Helper::XDP_ADJUST_HEAD
-        | Helper::XDP_ADJUST_TAIL => 2,
-        Helper::MAP_UPDATE_ELEM => 4,
-        Helper::PERF_EVENT_OUTPUT => 5,
-        _ => return None,
-    };
-    Some(&Reg::ARGUMENTS[..count])
+    helper.card_feature().map(|_| helper.arguments())
 }
 
 /// The register whose pointer decides what code an instruction gets.

@@ -3,6 +3,7 @@
 pub(crate) mod frame_pointer;
 pub(crate) mod instructions;
 pub(crate) mod maps;
+pub(crate) mod surprises;
 pub(crate) mod translation;
 pub(crate) mod visits;
 pub(crate) mod wrong_code;
@@ -22,6 +23,8 @@ pub enum Effect {
     Crash,
     /// Loading succeeds, and the card may compute something else than the program says.
     WrongCode,
+    /// Loading succeeds, but the card or a loader does something else than the author expects.
+    Surprise,
 }
 
 macro_rules! rules {
@@ -94,6 +97,7 @@ rules! {
         "E0403" MapEntrySize "a map whose key or value is too large",
         "E0404" MapCapacity "more maps or entries than the card holds",
         "E0405" GlobalData "global or static data",
+        "E0406" InvalidMap "a map that the kernel will not create",
 
         "E0501" CodeStore "a program that is longer than the code store",
         "E0502" StackSize "a call chain that needs more stack than the card has",
@@ -126,10 +130,21 @@ rules! {
         "E0719" PrunedOperand "an operand with values that only a pruned path has",
         "E0720" CallerFrameLane "a narrow access to the top of a word in a caller's stack",
         "E0721" CopyOverlaps "a merged copy that reads part of what it has written",
+        "W0101" KeyPadding "live bytes between a key's end and the next multiple of 4",
+    }
+    Surprise {
+        "W0102" Redirect "the verdict `XDP_REDIRECT`",
+        "W0103" GrowTail "a `bpf_xdp_adjust_tail` that does not shrink the packet",
+        "W0104" NewerKernelRefuses "a pointer before the start of its object, which newer kernels refuse",
     }
 }
 
 impl Rule {
+    /// Whether `check` only warns of it. Such a code starts with `W`.
+    pub fn is_warning(self) -> bool {
+        self.code().starts_with('W')
+    }
+
     /// The rule with this code, in either letter case.
     pub fn from_code(code: &str) -> Option<Self> {
         Self::ALL.iter().copied().find(|rule| rule.code().eq_ignore_ascii_case(code))

@@ -277,9 +277,9 @@ impl Facts {
         self.contexts[context.index()].function
     }
 
-    /// The call that enters `context`.
+    /// The call that enters `context`. For a callback it is the call of the helper, such as `bpf_loop`.
     ///
-    /// The entry function has none. Nor has a global function that cannot be followed into from its
+    /// The entry function and a timer's callback have none. Nor has a global function that cannot be followed into from its
     /// callers: they all share one context, in which its pointer arguments are [`Region::Memory`].
     pub fn call_site(&self, context: Context) -> Option<(Context, Slot)> {
         self.contexts[context.index()].call_site

@@ -72,5 +72,6 @@ fn has_socket_field(kind: SocketKind, offset: i64, size: u32) -> bool {
         SocketKind::Tcp if (80..96).contains(&offset) => size == 8,
         SocketKind::Tcp => (0..112).contains(&offset) && size == 4,
         SocketKind::Xdp => (offset, size) == (0, 4),
+        _ => false,
     }
 }

@@ -8,8 +8,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use xdpfit_bpf::{Helper, Insn, Program, Slot};
+use xdpfit_flow::Flow;
 
-use crate::structure::jump_target;
+use crate::structure::{calls_back, jump_target};
 use crate::{Context, Facts};
 
 /// Why control passes from the last instruction of a block to another.
@@ -43,7 +44,9 @@ pub(crate) struct Graph {
 impl Graph {
     pub(crate) fn new(program: &Program, facts: &Facts) -> Self {
         let mut is_target = vec![false; program.code.len()];
-        for target in program.code.iter().filter_map(|(slot, insn)| jump_target(slot, insn)) {
+        // A callback returns to its helper, which may call it again.
+        let landing = |(slot, insn)| jump_target(slot, insn).or(calls_back(insn).then_some(slot));
+        for target in program.code.iter().filter_map(landing) {
             is_target[target.index()] = true;
         }
         let mut builder =
@@ -59,19 +62,11 @@ impl Graph {
     }
 
     fn in_reverse_postorder(mut self) -> Self {
+        let successors = self.blocks.iter().map(|block| block.successors.iter().map(|&(_, next)| next));
+        let flow = Flow::with_roots(self.roots.iter().copied(), successors);
         let mut position = vec![0; self.blocks.len()];
-        let mut is_seen = vec![false; self.blocks.len()];
-        let mut unplaced = self.blocks.len();
-        let mut path: Vec<(usize, usize)> = self.roots.iter().map(|&root| (root, 0)).collect();
-        while let Some((block, done)) = path.pop() {
-            is_seen[block] = true;
-            if let Some(&(_, next)) = self.blocks[block].successors.get(done) {
-                path.push((block, done + 1));
-                path.extend((!is_seen[next]).then_some((next, 0)));
-            } else {
-                unplaced -= 1;
-                position[block] = unplaced;
-            }
+        for (rank, &block) in flow.order().iter().enumerate() {
+            position[block] = rank;
         }
         let references = self.blocks.iter_mut().flat_map(|block| &mut block.successors).map(|(_, next)| next);
         for reference in references.chain(&mut self.roots) {
@@ -130,7 +125,8 @@ impl Builder<'_> {
         let jump = jump_target(slot, insn).map(|target| (Edge::Jump, context, target));
         let back = || {
             let (caller, call) = self.facts.call_site(context)?;
-            self.facts.at(caller, Slot(call.0 + 1)).map(|_| (Edge::Return, caller, Slot(call.0 + 1)))
+            let landing = if calls_back(self.program.code[call]) { call } else { Slot(call.0 + 1) };
+            self.facts.at(caller, landing).map(|_| (Edge::Return, caller, landing))
         };
         let exits = match insn {
             Insn::Exit => [back(), None],
@@ -139,6 +135,10 @@ impl Builder<'_> {
                 Some(callee) => [Some((Edge::Call, callee, target)), None],
                 None => [next, None],
             },
+            _ if calls_back(insn) => {
+                let callback = self.facts.followed_callee(context, slot);
+                [next, callback.map(|callback| (Edge::Call, callback, self.facts.function(callback)))]
+            }
             Insn::Jump { .. } => [jump, None],
             _ => match jump.and_then(|_| self.facts.at(context, slot)) {
                 Some(ways) => [jump.filter(|_| ways.may_jump()), next.filter(|_| ways.may_fall_through())],

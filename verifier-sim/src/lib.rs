@@ -7,12 +7,12 @@
 mod facts;
 mod fields;
 mod graph;
+mod kernel;
 mod location;
 mod marks;
 mod ranges;
 mod refusal;
 mod scalar;
-mod signatures;
 mod structure;
 mod value;
 mod walk;
@@ -22,35 +22,29 @@ use std::collections::BTreeSet;
 use xdpfit_bpf::{Program, Reg, Slot};
 
 pub use facts::{Context, Facts, Kinds, SlotFacts, Target};
-pub use marks::{Marks, marks};
+pub use kernel::{Kernel, UnknownKernel};
+pub use marks::{Marks, marks, stack_live_after};
 pub use ranges::Ranges;
 pub use refusal::{Category, Cause, Limit, Reason, Refusal};
 pub use scalar::{KnownBits, Scalar};
-pub use value::{Pointer, Region, SocketKind, StackByte, Value};
+pub use value::{Pointer, Region, StackByte, Value};
 pub use walk::Visit;
+pub use xdpfit_bpf::helper::SocketKind;
 
 use walk::{GlobalCalls, summarize, walk};
 
 /// The most instructions that the walk may visit, as in Linux.
 pub const STEP_LIMIT: u32 = 1_000_000;
 
-/// Which Linux to agree with. Newer ones know more about numbers, and so accept more programs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Kernel {
-    /// Linux 6.12, on which the driver's behaviour was observed.
-    Linux6_12,
-    /// The newest that was compared with.
-    #[default]
-    Latest,
-}
-
-/// How to verify. The default suits a compiler: the latest kernel's verdict, and facts that hold on a card.
+/// How to verify. The default suits a compiler: the latest kernel's precision, and facts that hold on a card.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {
     /// Which Linux to agree with.
     pub kernel: Kernel,
+    /// Whether the verdict is to be the kernel's own. If not, it suits a compiler by keeping to Linux 6.12 on the
+    /// size of the stack, on arithmetic that makes a number of a pointer, and on pointers before their object.
+    pub exact_verdict: bool,
     /// The most instructions that the walk may visit. Linux allows [`STEP_LIMIT`].
     pub step_limit: u32,
     /// Whether the facts of a global function come from its actual callers, where they can. Linux knows
@@ -72,6 +66,7 @@ impl Options {
     pub fn for_kernel(kernel: Kernel) -> Self {
         Self {
             kernel,
+            exact_verdict: true,
             step_limit: STEP_LIMIT,
             follow_global_calls: false,
             keep_null_tests: false,
@@ -84,6 +79,7 @@ impl Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
+            exact_verdict: false,
             follow_global_calls: true,
             keep_null_tests: true,
             summarize_loops: true,

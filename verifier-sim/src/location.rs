@@ -2,9 +2,10 @@
 
 use xdpfit_bpf::Reg;
 
-use crate::structure::FRAME_LIMIT;
+use crate::structure::{FRAME_LIMIT, STACK_LIMIT};
 
 const FIRST_SPILL: u8 = Reg::ALL.len() as u8;
+const FIRST_HELD: u8 = FIRST_SPILL + (STACK_LIMIT / 8) as u8;
 
 /// A register or an 8-byte stack slot, in one frame of a chain of calls.
 ///
@@ -16,10 +17,12 @@ pub(crate) struct Location {
 }
 
 /// A [`Location`] within its frame.
-pub(crate) enum Place {
+pub(crate) enum InFrame {
     Reg(Reg),
     /// The slot that ends `8 * n` bytes below the frame pointer.
     Spill(usize),
+    /// The `n`th argument of the helper that has called this frame back, which it needs for the next iteration.
+    Held(usize),
 }
 
 impl Location {
@@ -31,12 +34,20 @@ impl Location {
         Self { depth, index: FIRST_SPILL + slot as u8 }
     }
 
+    pub(crate) fn held(depth: u8, argument: usize) -> Self {
+        Self { depth, index: FIRST_HELD + argument as u8 }
+    }
+
     pub(crate) fn depth(self) -> u8 {
         self.depth
     }
 
-    pub(crate) fn place(self) -> Place {
-        Reg::new(self.index).map_or_else(|| Place::Spill(usize::from(self.index - FIRST_SPILL)), Place::Reg)
+    pub(crate) fn in_frame(self) -> InFrame {
+        match Reg::new(self.index) {
+            Some(reg) => InFrame::Reg(reg),
+            None if self.index < FIRST_HELD => InFrame::Spill(usize::from(self.index - FIRST_SPILL)),
+            None => InFrame::Held(usize::from(self.index - FIRST_HELD)),
+        }
     }
 }
 

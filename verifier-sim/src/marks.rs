@@ -12,12 +12,11 @@ mod demand;
 mod patch;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
-use xdpfit_bpf::{Program, Slot};
+use xdpfit_bpf::{Insn, Program, Slot};
 
-use crate::Facts;
-use crate::graph::{Edge, Graph};
-use demand::Demands;
+use crate::{Facts, SlotFacts};
 
 /// The 32-bit definitions whose high half must be cleared.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -53,35 +52,29 @@ impl Marks {
 /// anything, without changing what the program does.
 pub fn marks(program: &Program, facts: &Facts) -> Marks {
     let mut marks = Marks::default();
-    let Graph { blocks, .. } = Graph::new(program, facts);
-    let mut predecessors = vec![Vec::new(); blocks.len()];
-    for (index, block) in blocks.iter().enumerate() {
-        for &(_, next) in &block.successors {
-            predecessors[next].push(index);
+    demand::solve(program, facts, |after, block, slot, insn| {
+        if let Some(reader) = insn.defines().and_then(|reg| after.high_half_reader(block.depth, reg)) {
+            marks.demanded.insert(slot);
+            marks.readers.extend(facts.kernel_marks().contains(&slot).then_some((slot, reader)));
         }
-    }
-
-    let mut at_start = vec![Demands::default(); blocks.len()];
-    let mut work: BTreeSet<usize> = (0..blocks.len()).collect();
-    while let Some(index) = work.pop_last() {
-        let block = &blocks[index];
-        let mut demands = Demands::default();
-        for &(edge, next) in &block.successors {
-            demands.join(&at_start[next]);
-            if edge == Edge::Call {
-                demands.leave_frame(block.depth + 1);
-            }
-        }
-        for (slot, insn) in program.code.range(block.slots.clone()).rev() {
-            if let Some(reader) = insn.defines().and_then(|reg| demands.high_half_reader(block.depth, reg)) {
-                marks.demanded.insert(slot);
-                marks.readers.extend(facts.kernel_marks().contains(&slot).then_some((slot, reader)));
-            }
-            demands.step_back(facts, block, slot, insn);
-        }
-        if at_start[index].join(&demands) {
-            work.extend(&predecessors[index]);
-        }
-    }
+    });
     marks
+}
+
+/// The instructions after which the program may depend on some byte of the stack that `watched` names.
+///
+/// It is given each instruction with its facts, and names ranges of offsets, each with the depth of its frame.
+pub fn stack_live_after<Bytes: IntoIterator<Item = (u8, Range<i64>)>>(
+    program: &Program,
+    facts: &Facts,
+    watched: impl Fn(Insn, &SlotFacts) -> Bytes,
+) -> BTreeSet<Slot> {
+    let mut live = BTreeSet::new();
+    demand::solve(program, facts, |after, block, slot, insn| {
+        let mut ranges = facts.at(block.context, slot).into_iter().flat_map(|known| watched(insn, known));
+        if ranges.any(|bytes| after.includes_stack(bytes)) {
+            live.insert(slot);
+        }
+    });
+    live
 }

@@ -68,6 +68,8 @@ pub enum Reason {
     OutOfBounds { region: Region, offset: i64, start: i32, end: i64 },
     #[error("out-of-bounds access to {region}: the offset may be negative")]
     NegativeOffset { region: Region },
+    #[error("{reg} may point {} bytes before the start of {region}, which Linux 7.3 refuses even where the access is inside", -offset)]
+    PointerBeforeStart { reg: Reg, region: Region, offset: i64 },
     #[error("this access to {region} may be at an offset that is not a multiple of {size}")]
     Misaligned { region: Region, size: u32 },
     #[error("{region} has no {size}-byte field at offset {offset} that can be {}", if *write { "written" } else { "read" })]
@@ -95,12 +97,20 @@ pub enum Reason {
     BadArgument { callee: Box<str>, reg: Reg, expected: &'static str, found: Box<str> },
     #[error("{helper} does not work on `{map}`, a map of type {kind}")]
     WrongMapKind { helper: Helper, map: String, kind: MapKind },
+    #[error("this needs {field}, and no BTF shows one in the values of `{map}`")]
+    UndeclaredField { map: String, field: &'static str },
+    #[error("a callback must be a static function")]
+    GlobalCallback,
+    #[error("this callback must return {expected}, and r0 is {found}")]
+    CallbackResult { expected: &'static str, found: String },
     #[error("a global function must return a number")]
     GlobalResult,
-    #[error("a ring buffer record or a socket is still held when the program ends")]
+    #[error("a ring buffer record, a socket or an iterator is still held when the program ends")]
     Unreleased,
     #[error("{0}")]
     SpinLock(&'static str),
+    #[error("{0}")]
+    Iterator(&'static str),
     #[error("the calls that lead here need {bytes} bytes of stack, and the limit is {limit}")]
     StackTooLarge { bytes: u32, limit: u32 },
     #[error("calls are nested more than {limit} frames deep")]
@@ -307,6 +317,7 @@ impl Reason {
             UnboundedOffset { .. }
             | OutOfBounds { .. }
             | NegativeOffset { .. }
+            | PointerBeforeStart { .. }
             | Misaligned { .. }
             | BadField { .. }
             | ProtectedMap { .. }
@@ -316,8 +327,11 @@ impl Reason {
             | NeedsGpl(_)
             | BadArgument { .. }
             | WrongMapKind { .. }
+            | UndeclaredField { .. }
+            | GlobalCallback
+            | CallbackResult { .. }
             | GlobalResult => Category::Call,
-            Unreleased | SpinLock(_) => Category::Resource,
+            Unreleased | SpinLock(_) | Iterator(_) => Category::Resource,
             Recursion | StackTooLarge { .. } | CallsTooDeep { .. } => Category::Stack,
             InfiniteLoop | UnboundedLoop { .. } => Category::Loop,
             TooManyPaths(_) | MultiplyingLoop { .. } => Category::Complexity,
@@ -351,7 +365,14 @@ impl Reason {
                 "use the pointer as it was given, and read fields by constant offsets"
             }
             Self::NeedsGpl(_) => "declare one in the `license` section, such as \"Dual MIT/GPL\"",
-            Self::Unreleased => "submit, discard or release it on every path",
+            Self::PointerBeforeStart { .. } => "subtract from the offset before adding it to the pointer",
+            Self::UndeclaredField { .. } => {
+                "declare the value by its type, with `__type(value, struct ...)` in place of `__uint(value_size, ...)`, \
+                 and compile with `-g`, so that the map has BTF"
+            }
+            Self::GlobalCallback => "declare it `static`",
+            Self::CallbackResult { .. } => "return a constant on every path",
+            Self::Unreleased => "submit, discard, release or destroy it on every path",
             Self::StackTooLarge { .. } => {
                 "move large buffers to a map, or inline the calls so that frames overlap"
             }

@@ -13,6 +13,7 @@ mod known_bits;
 mod tests;
 
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use xdpfit_bpf::Size;
 
@@ -106,6 +107,11 @@ impl Scalar {
     /// The greatest, read as signed.
     pub fn smax(&self) -> i64 {
         self.signed[1]
+    }
+
+    /// The bounds of the low halves, read as signed.
+    pub fn low_signed(&self) -> RangeInclusive<i32> {
+        self.low_signed[0]..=self.low_signed[1]
     }
 
     /// The low halves, zero-extended.

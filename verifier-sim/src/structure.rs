@@ -3,12 +3,15 @@
 
 use std::collections::BTreeMap;
 
-use xdpfit_bpf::{Insn, MapKind, Program, Slot};
+use xdpfit_bpf::helper::Effect;
+use xdpfit_bpf::{Helper, Insn, MapKind, Program, Slot};
 
-use crate::{Reason, Refusal};
+use crate::{Facts, Reason, Refusal};
 
 /// The bytes of stack that a chain of calls may use in all.
 pub(crate) const STACK_LIMIT: u32 = 512;
+/// The same in Linux 7.3. It allows a single frame as much, which no compiler uses and is not modelled.
+pub(crate) const LATEST_CHAIN_LIMIT: u32 = 2048;
 /// The most frames in a chain of calls.
 pub(crate) const FRAME_LIMIT: usize = 8;
 const MAP_LIMIT: usize = 64;
@@ -44,6 +47,19 @@ pub(crate) fn jump_target(slot: Slot, insn: Insn) -> Option<Slot> {
     }
 }
 
+/// Whether `insn` is a helper that calls a function of the program before it returns.
+pub(crate) fn calls_back(insn: Insn) -> bool {
+    matches!(insn, Insn::CallHelper { helper } if helper.effect() == Effect::CallsBack)
+}
+
+/// Whether `insn` begins each iteration of a loop that the kernel bounds at run time. The walk need not see such
+/// a loop end, only settle.
+pub(crate) fn iterates(slot: Slot, insn: Insn) -> bool {
+    may_goto_target(slot, insn).is_some()
+        || calls_back(insn)
+        || insn == Insn::CallHelper { helper: Helper::ITER_NUM_NEXT }
+}
+
 /// Checks everything that does not depend on the walk.
 pub(crate) fn check(program: &Program) -> Result<(), Refusal> {
     if let Some(unresolved) = program.unresolved.first() {
@@ -71,7 +87,7 @@ pub(crate) fn check(program: &Program) -> Result<(), Refusal> {
         return Err(Refusal::new(slot, Reason::TooManyMaps { limit: MAP_LIMIT }));
     }
     check_reachable(program)?;
-    check_call_chains(program, &BTreeMap::new())
+    check_call_chains(program, &Facts::default(), STACK_LIMIT)
 }
 
 fn check_instruction(program: &Program, slot: Slot, insn: Insn) -> Result<(), Reason> {
@@ -84,8 +100,11 @@ fn check_instruction(program: &Program, slot: Slot, insn: Insn) -> Result<(), Re
             (0x0d, 0, 0) => unsupported("an indirect jump"),
             _ => Err(Reason::InvalidInstruction),
         },
-        Insn::LoadFunction { .. } => unsupported("a callback, such as bpf_loop's"),
-        Insn::Call { target } if program.function_at(target).slots.start != target => Err(Reason::BadTarget),
+        Insn::Call { target } | Insn::LoadFunction { target, .. }
+            if program.function_at(target).slots.start != target =>
+        {
+            Err(Reason::BadTarget)
+        }
         Insn::LoadMap { map, .. } | Insn::LoadMapValue { map, .. } => {
             let map = program.maps.get(map.index()).ok_or(Reason::BadMapReference)?;
             let has_address =
@@ -116,21 +135,25 @@ fn check_reachable(program: &Program) -> Result<(), Refusal> {
     }
 }
 
-/// Checks every chain of calls, whether it can run or not, given the stack that each function uses.
-pub(crate) fn check_call_chains(
-    program: &Program,
-    stack_depths: &BTreeMap<Slot, u32>,
-) -> Result<(), Refusal> {
-    CallChains { program, stack_depths, chain: Vec::new(), cleared: BTreeMap::new() }.enter(
-        Slot(0),
-        Slot(0),
-        0,
-    )
+/// Checks every chain of calls, whether it can run or not, given the callbacks and the stack that `facts` know of.
+pub(crate) fn check_call_chains(program: &Program, facts: &Facts, limit: u32) -> Result<(), Refusal> {
+    let sites =
+        facts.contexts().filter_map(|context| Some((facts.call_site(context)?.1, facts.function(context))));
+    let callees = sites.collect();
+    let mut chains =
+        CallChains { program, facts, limit, callees, chain: Vec::new(), cleared: BTreeMap::new() };
+    let roots = facts.contexts().filter(|&context| facts.call_site(context).is_none());
+    let mut roots = [Slot(0)].into_iter().chain(roots.map(|context| facts.function(context)));
+    roots.try_for_each(|root| chains.enter(root, root, 0))
 }
 
 struct CallChains<'a> {
     program: &'a Program,
-    stack_depths: &'a BTreeMap<Slot, u32>,
+    facts: &'a Facts,
+    /// The bytes of stack that a chain may take.
+    limit: u32,
+    /// The function that each call was seen to enter, which a helper's instruction does not tell.
+    callees: BTreeMap<Slot, Slot>,
     chain: Vec<Slot>,
     /// For a function and the number of frames below it, the most stack that they were found to leave room for.
     cleared: BTreeMap<(Slot, usize), u32>,
@@ -138,21 +161,22 @@ struct CallChains<'a> {
 
 impl CallChains<'_> {
     fn enter(&mut self, call: Slot, function: Slot, bytes_below: u32) -> Result<(), Refusal> {
-        let own = self.stack_depths.get(&function).map_or(0, |depth| depth.next_multiple_of(FRAME_ALIGNMENT));
+        let own = self.facts.stack_depth(function).next_multiple_of(FRAME_ALIGNMENT);
         let (bytes, place) = (bytes_below + own, (function, self.chain.len()));
         if self.chain.contains(&function) {
             return Err(Refusal::new(call, Reason::Recursion));
         } else if self.chain.len() == FRAME_LIMIT {
             return Err(Refusal::new(call, Reason::CallsTooDeep { limit: FRAME_LIMIT }));
-        } else if bytes > STACK_LIMIT {
-            return Err(Refusal::new(call, Reason::StackTooLarge { bytes, limit: STACK_LIMIT }));
+        } else if bytes > self.limit {
+            return Err(Refusal::new(call, Reason::StackTooLarge { bytes, limit: self.limit }));
         } else if self.cleared.get(&place).is_some_and(|&cleared| cleared >= bytes_below) {
             return Ok(());
         }
         self.chain.push(function);
         for (slot, insn) in self.program.code.range(self.program.function_at(function).slots.clone()) {
-            if let Insn::Call { target } = insn {
-                self.enter(slot, target, bytes)?;
+            match (insn, self.callees.get(&slot)) {
+                (Insn::Call { target }, _) | (_, Some(&target)) => self.enter(slot, target, bytes)?,
+                _ => {}
             }
         }
         self.chain.pop();

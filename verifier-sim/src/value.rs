@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use xdpfit_bpf::{MapId, Slot};
+use xdpfit_bpf::{AluOp, MapId, Slot, Width};
 
-use crate::Scalar;
+use crate::{Kernel, Scalar, SocketKind};
 
 /// What a pointer points into.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,20 +39,17 @@ pub enum Region {
     RingRecord(u32),
     /// A socket.
     Socket(SocketKind),
-}
-
-/// Which view of a socket a pointer gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum SocketKind {
-    /// The fields of `bpf_sock` that every socket has.
-    Common,
-    /// All of `bpf_sock`.
-    Full,
-    /// `bpf_tcp_sock`.
-    Tcp,
-    /// `bpf_xdp_sock`.
-    Xdp,
+    /// The function that starts here, as helpers take a callback.
+    Function(Slot),
+    /// The key of an entry of this map, as a callback is given it.
+    MapKey(MapId),
+    /// The state of a `bpf_for` iterator. It fills a stack slot, and no register holds it.
+    Iterator {
+        /// Whether it has given its last number.
+        is_drained: bool,
+    },
+    /// The four bytes of the number that such an iterator has given.
+    IteratorValue,
 }
 
 impl Region {
@@ -84,6 +81,10 @@ impl fmt::Display for Region {
             Self::Memory(_) => "the caller's memory",
             Self::RingRecord(_) => "a ring buffer record",
             Self::Socket(_) => "a socket",
+            Self::Function(_) => "a function",
+            Self::MapKey(_) => "a map key",
+            Self::Iterator { .. } => "an iterator",
+            Self::IteratorValue => "an iterator's number",
         })
     }
 }
@@ -137,6 +138,15 @@ impl Pointer {
     pub(crate) fn to(region: Region) -> Self {
         let (variable, reach) = (Scalar::ZERO, Reach::Bytes(0));
         Self { region, offset: 0, variable, maybe_null: false, id: 0, reach, reference: 0 }
+    }
+
+    /// The same address, with a variable part that starts at zero. Linux 7.3 does not tell the two parts apart, so
+    /// either may make up for the other's being negative.
+    pub(crate) fn with_least_as_constant(self) -> Option<Self> {
+        let least = i32::try_from(self.variable.smin()).ok()?;
+        let variable =
+            self.variable.apply(AluOp::Sub, Width::W64, &Scalar::immediate(least), Kernel::Latest)?;
+        Some(Self { offset: self.offset.checked_add(least)?, variable, ..self })
     }
 
     /// The least distance from the start of the region.

@@ -4,17 +4,20 @@
 //! is checked against the current [`State`] and then applied to it:
 //!
 //! - [`alu`], [`branch`], [`memory`], [`calls`] and [`helper_calls`] hold the rules for each kind;
+//! - [`callbacks`] and [`iterators`] follow the loops that helpers run;
 //! - [`prune`] ends paths that add nothing, using [`covers`] and the marks that [`history`] collects;
 //! - [`induction`] is a shortcut through counted loops;
 //! - [`loops`] explains a walk that does not end.
 
 mod alu;
 mod branch;
+mod callbacks;
 mod calls;
 mod covers;
 mod helper_calls;
 mod history;
 mod induction;
+mod iterators;
 mod loops;
 mod memory;
 mod progress;
@@ -31,7 +34,7 @@ use xdpfit_bpf::{Insn, Operand, Program, Reg, Slot, Width};
 
 use crate::location::Location;
 use crate::refusal::Limit;
-use crate::structure::{STACK_LIMIT, check_call_chains, may_goto_target};
+use crate::structure::{LATEST_CHAIN_LIMIT, STACK_LIMIT, check_call_chains, may_goto_target};
 use crate::{Context, Facts, Kernel, Options, Pointer, Reason, Refusal, Region, Scalar, SlotFacts};
 use crate::{StackByte, Value};
 pub(crate) use calls::GlobalCalls;
@@ -39,7 +42,6 @@ use calls::GlobalFunctions;
 use history::{History, Source};
 use induction::Runs;
 use loops::Trails;
-pub(crate) use memory::Access;
 use prune::{KeptStates, Point};
 pub(crate) use stack::{slot_of, slots_of};
 use state::{Cell, State};
@@ -89,6 +91,7 @@ enum Next {
 struct Walk<'a> {
     program: &'a Program,
     kernel: Kernel,
+    exact_verdict: bool,
     keep_null_tests: bool,
     always_precise: &'a BTreeSet<(Slot, Reg)>,
     observer: &'a mut dyn FnMut(&Visit<'_>),
@@ -143,6 +146,7 @@ fn walk_with_heads<'a>(
     let mut walk = Walk {
         program,
         kernel: options.kernel,
+        exact_verdict: options.exact_verdict,
         keep_null_tests: options.keep_null_tests,
         always_precise: &options.always_precise,
         observer,
@@ -171,7 +175,8 @@ fn walk_with_heads<'a>(
             None => break,
         }
     }
-    check_call_chains(program, &walk.facts.stack_depths)?;
+    let limit = if walk.is_exactly_latest() { LATEST_CHAIN_LIMIT } else { STACK_LIMIT };
+    check_call_chains(program, &walk.facts, limit)?;
     walk.facts.kernel_marks = walk.history.read_wide;
     Ok(walk.facts)
 }
@@ -245,6 +250,7 @@ impl Walk<'_> {
                 let pointer = Pointer { offset: offset as i32, ..Pointer::to(Region::MapValue(map)) };
                 self.define_value(dst, Value::Pointer(pointer));
             }
+            Insn::LoadFunction { dst, target } => self.load_function(dst, target)?,
             Insn::Load { size, signed, dst, base, offset } => self.load(size, signed, dst, base, offset)?,
             Insn::Store { size, base, offset, src } => self.store(size, base, offset, src)?,
             Insn::Atomic { width, op, base, offset, src } => self.atomic(width, op, base, offset, src)?,
@@ -282,6 +288,11 @@ impl Walk<'_> {
         self.history.fork(&other.segment);
         self.pending.push(other);
         Ok(())
+    }
+
+    /// Whether the rules are those of Linux 7.3 even where they do not suit a compiler.
+    fn is_exactly_latest(&self) -> bool {
+        self.exact_verdict && self.kernel == Kernel::Latest
     }
 
     fn too_complex(&self, limit: Limit) -> Refusal {

@@ -1,5 +1,6 @@
 //! Instructions that the driver refuses whatever their operands hold.
 
+use xdpfit_bpf::helper::CardFeature;
 use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Helper, Insn, Operand, Slot};
 use xdpfit_nfp::{Profile, profile};
 
@@ -43,19 +44,20 @@ pub(crate) fn check(slot: Slot, insn: Insn, profile: &Profile, findings: &mut Fi
 fn check_helper(slot: Slot, helper: Helper, profile: &Profile, findings: &mut Findings) {
     let has = |routine| profile.helpers.address(routine).is_some();
     let head = profile.adjust_head;
-    let is_in_firmware = match helper {
-        Helper::MAP_LOOKUP_ELEM => has(profile::Helper::Lookup),
-        Helper::MAP_UPDATE_ELEM => has(profile::Helper::Update),
-        Helper::MAP_DELETE_ELEM => has(profile::Helper::Delete),
-        Helper::PERF_EVENT_OUTPUT => has(profile::Helper::EventOutput),
-        Helper::GET_PRANDOM_U32 => profile.capabilities.prandom,
-        Helper::XDP_ADJUST_TAIL => profile.capabilities.adjust_tail,
+    let is_in_firmware = match helper.card_feature() {
+        Some(CardFeature::Lookup) => has(profile::Helper::Lookup),
+        Some(CardFeature::Update) => has(profile::Helper::Update),
+        Some(CardFeature::Delete) => has(profile::Helper::Delete),
+        Some(CardFeature::EventOutput) => has(profile::Helper::EventOutput),
+        Some(CardFeature::Random) => profile.capabilities.prandom,
+        Some(CardFeature::AdjustTail) => profile.capabilities.adjust_tail,
         // The driver compares with both limits as 8-bit immediates.
-        Helper::XDP_ADJUST_HEAD => {
+        Some(CardFeature::AdjustHead) => {
             profile.capabilities.adjust_head && head.min_offset.max(head.max_offset) <= 255
         }
-        _ => {
-            let message = format_args!("the driver does not offload the helper `{helper}`");
+        None => {
+            let what = if helper.is_kernel_function() { "kernel function" } else { "helper" };
+            let message = format_args!("the driver does not offload the {what} `{helper}`");
             return findings.at(slot, Rule::UnsupportedHelper, message);
         }
     };

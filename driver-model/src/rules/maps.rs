@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 
 use xdpfit_bpf::{MapDef, MapId, MapKind, Program, Slot};
 use xdpfit_nfp::Profile;
+use xdpfit_world::{OnCard, Storage};
 
 use super::{Findings, Rule};
 
@@ -29,19 +30,49 @@ impl WordUses {
         self.0.entry((map, byte / 4 * 4, word_use)).or_insert(slot);
     }
 
-    pub(crate) fn check(&self, program: &Program, findings: &mut Findings) {
+    /// Reports the uses that clash with each other, or with those of the programs that were loaded `earlier`.
+    pub(crate) fn check(&self, program: &Program, earlier: &LoadedUses, findings: &mut Findings) {
         for (&(map, offset, word_use), &slot) in &self.0 {
+            let name = &program.maps[map.index()].name;
+            let word = format_args!("the word at offset {offset} of `{name}`");
+            let earlier_user = |word_use| earlier.0.get(&(name.clone(), offset, word_use));
+            let mut report = |rule, message: String| findings.add(Some(slot), rule, Some(map), message);
             let (rule, fault) = match word_use {
                 WordUse::Read => (Rule::CounterIsRead, "the program cannot also read it"),
                 WordUse::Set => (Rule::CounterIsSet, "an update must set it to bytes known to be zero"),
-                WordUse::Add => continue,
+                WordUse::Add => {
+                    if let Some(other) = earlier_user(WordUse::Read) {
+                        report(
+                            Rule::CounterIsRead,
+                            format!("`{other}` reads {word}, so it cannot be a counter"),
+                        );
+                    }
+                    if let Some(other) = earlier_user(WordUse::Set) {
+                        let message =
+                            format!("`{other}` may set {word} to other than zero, so it cannot be a counter");
+                        report(Rule::CounterIsSet, message);
+                    }
+                    continue;
+                }
             };
             if self.0.contains_key(&(map, offset, WordUse::Add)) {
-                let name = &program.maps[map.index()].name;
-                let message =
-                    format_args!("the word at offset {offset} of `{name}` is an atomic counter, so {fault}");
-                findings.add(Some(slot), rule, Some(map), message);
+                report(rule, format!("{word} is an atomic counter, so {fault}"));
+            } else if let Some(other) = earlier_user(WordUse::Add) {
+                report(rule, format!("{word} is an atomic counter in `{other}`, so {fault}"));
             }
+        }
+    }
+}
+
+/// What the driver remembers from one program to the next: the first to use each word of a map in each way.
+#[derive(Debug, Default)]
+pub(crate) struct LoadedUses(BTreeMap<(String, i64, WordUse), String>);
+
+impl LoadedUses {
+    pub(crate) fn add(&mut self, program: &Program, uses: &WordUses) {
+        for &(map, offset, word_use) in uses.0.keys() {
+            let word = (program.maps[map.index()].name.clone(), offset, word_use);
+            self.0.entry(word).or_insert_with(|| program.name.clone());
         }
     }
 }
@@ -52,7 +83,7 @@ impl WordUses {
 pub struct MapUse {
     /// How many maps. Perf event arrays stay on the host, and do not count.
     pub maps: u32,
-    /// Their `max_entries`, summed.
+    /// Their `max_entries`, summed. Ring buffers have none.
     pub entries: u64,
 }
 
@@ -61,14 +92,21 @@ pub(crate) fn check(program: &Program, profile: &Profile, findings: &mut Finding
         program.code.iter().rev().filter_map(|(slot, insn)| Some((insn.map()?, slot))).collect();
     let mut used = MapUse::default();
     for (map, definition) in (0..).map(MapId).zip(&program.maps) {
-        if definition.kind == MapKind::PERF_EVENT_ARRAY {
+        let mut report =
+            |rule, message| findings.add(first_uses.get(&map).copied(), rule, Some(map), message);
+        if let Err(invalid) = definition.check_creation() {
+            let message = format!("the kernel will not create `{}`: {}", definition.name, invalid.reason);
+            report(Rule::InvalidMap, message);
+        }
+        if definition.kind.on_card() == OnCard::OnHost {
             continue;
         }
         used.maps += 1;
-        used.entries += u64::from(definition.max_entries);
-        for (rule, message) in faults(definition, profile) {
-            findings.add(first_uses.get(&map).copied(), rule, Some(map), message);
+        // A ring buffer has no entries: its `max_entries` is its size in bytes.
+        if definition.kind.storage() != Storage::Ring {
+            used.entries += u64::from(definition.max_entries);
         }
+        faults(definition, profile).into_iter().for_each(|(rule, message)| report(rule, message));
     }
 
     let limits = profile.maps;
@@ -93,7 +131,7 @@ fn faults(map: &MapDef, profile: &Profile) -> Vec<(Rule, String)> {
         faults.push((Rule::MapType, format!("the card cannot hold `{name}`, a map of type {kind}")));
     }
     // The other types have no counterpart on the card that would inherit their flags and sizes.
-    if !kind.has_entries() && !matches!(*kind, MapKind::LRU_HASH | MapKind::LRU_PERCPU_HASH) {
+    if !kind.has_entries() && kind.storage() != Storage::LruHash {
         return faults;
     }
     if *flags != 0 {

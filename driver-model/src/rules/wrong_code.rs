@@ -5,9 +5,10 @@
 
 use std::cell::LazyCell;
 use std::collections::BTreeSet;
+use std::ops::Range;
 
-use xdpfit_bpf::{AluOp, Cond, Helper, Insn, Operand, Reg, Size, Slot, Width};
-use xdpfit_verifier_sim::{Facts, marks};
+use xdpfit_bpf::{AluOp, Cond, Helper, Insn, Operand, Program, Reg, Size, Slot, Width};
+use xdpfit_verifier_sim::{Facts, Region, SlotFacts, marks, stack_live_after};
 
 use super::translation::far_lane;
 use super::{Findings, Rule, frame_pointer};
@@ -65,6 +66,37 @@ pub(crate) fn check(plan: &Plan<'_>, facts: &Facts, actual: &Observations, findi
         );
     }
     frame_pointer::check(plan, &flow, findings);
+    check_key_padding(plan.program, facts, findings);
+}
+
+/// The firmware takes a key in whole words, and clears what is left of the last one in place.
+fn check_key_padding(program: &Program, facts: &Facts, findings: &mut Findings) {
+    if program.maps.iter().all(|map| map.key_size.is_multiple_of(4)) {
+        return;
+    }
+    let padding = |insn, known: &SlotFacts| match insn {
+        Insn::CallHelper { helper } if is_map_helper(helper) => key_padding(program, known),
+        _ => Vec::new(),
+    };
+    for slot in stack_live_after(program, facts, padding) {
+        let message = "the firmware may clear the bytes from this key's end to the next multiple of 4, and they are \
+                       read later";
+        findings.at(slot, Rule::KeyPadding, message);
+    }
+}
+
+/// The stack bytes between the end of any key that a map helper is given and the next word boundary.
+fn key_padding(program: &Program, call: &SlotFacts) -> Vec<(u8, Range<i64>)> {
+    let mut padding = Vec::new();
+    for (map, key) in call.targets(Reg::R1).flat_map(|map| call.targets(Reg::R2).map(move |key| (map, key))) {
+        let (Region::Map(map), Region::Stack { depth, .. }) = (map.region, key.region) else { continue };
+        let size = program.maps[map.index()].key_size;
+        // A key that does not start on a word is refused.
+        let starts = (key.min..=key.max).filter(|start| start % 4 == 0);
+        let after = |start: i64| start + i64::from(size)..start + i64::from(size.next_multiple_of(4));
+        padding.extend(starts.map(|start| (depth, after(start))));
+    }
+    padding
 }
 
 fn spoils_only_high_half(rule: Rule, insn: Insn) -> bool {

@@ -19,7 +19,7 @@ fn generated_programs_get_the_real_verdict_and_size_and_no_wrong_code_goes_unrep
         if let Some(size) = assessment.image_size() {
             assert_eq!(size.by_slot, real.words_by_slot(&case.program.code), "seed {seed}");
         }
-        if assessment.works() && !case.has_ragged_key() {
+        if assessment.works() {
             assert_eq!(real.check_image(case), Ok(()), "seed {seed}");
         }
     }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use xdpfit_bpf::Program;
-use xdpfit_driver_model::{Effect, Guide, Rule, assess};
+use xdpfit_driver_model::{Effect, Guide, Rule, assess, surprises};
 use xdpfit_nfp::Profile;
 use xdpfit_testkit::nfp_ref::{self, Offload};
 use xdpfit_testkit::{Case, filetest, read, root, skip};
@@ -25,7 +25,10 @@ fn examples(guide: &Guide) -> [Program; 2] {
 }
 
 fn rules_with_recordings() -> impl Iterator<Item = Rule> {
-    Rule::ALL.iter().copied().filter(|rule| !BEYOND_NFP_REF.contains(rule))
+    Rule::ALL
+        .iter()
+        .copied()
+        .filter(|rule| !BEYOND_NFP_REF.contains(rule) && rule.effect() != Effect::Surprise)
 }
 
 fn recording_path() -> PathBuf {
@@ -47,7 +50,11 @@ fn every_code_has_a_guide() {
 #[test]
 fn each_faulty_example_has_its_own_fault_and_each_mended_one_has_none() {
     for guide in Guide::all() {
-        let [faulty, mended] = examples(guide).map(|program| assess(&program, &guide.example_profile()));
+        let [faulty, mended] = examples(guide).map(|program| {
+            let mut assessment = assess(&program, &guide.example_profile());
+            assessment.findings.extend(surprises(&program));
+            assessment
+        });
         assert!(mended.works(), "{}: {mended:?}", guide.code);
         let Some(rule) = Rule::from_code(&guide.code) else {
             assert_eq!(faulty.refusal.map(|refusal| refusal.reason.category().code()), Some(&*guide.code));

@@ -3,6 +3,7 @@
 mod corpus;
 mod generated;
 mod guide;
+mod objects;
 mod probes;
 
 use xdpfit_driver_model::Assessment;

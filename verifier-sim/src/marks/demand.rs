@@ -1,15 +1,15 @@
 //! The bits of each register and stack slot that can still affect what the program does, and how each
 //! instruction passes a demand for its result back to its operands.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use xdpfit_bpf::{AluOp, Cond, Insn, Operand, Reg, Size, Slot, Width};
+use xdpfit_bpf::helper::Arg;
+use xdpfit_bpf::{AluOp, Cond, Insn, Operand, Program, Reg, Size, Slot, Width};
 
-use crate::graph::Block;
+use crate::graph::{Block, Edge, Graph};
 use crate::location::Location;
-use crate::signatures::{Arg, Signature};
-use crate::structure::STACK_LIMIT;
+use crate::structure::{STACK_LIMIT, calls_back};
 use crate::walk::{slot_of, slots_of};
 use crate::{Context, Facts, SlotFacts};
 
@@ -27,9 +27,47 @@ struct Demand {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Demands(BTreeMap<Location, Demand>);
 
+/// Finds the demands of the whole program, and shows `visit` those after each instruction. An instruction in a
+/// loop is shown again as they grow.
+pub(super) fn solve(program: &Program, facts: &Facts, mut visit: impl FnMut(&Demands, &Block, Slot, Insn)) {
+    let Graph { blocks, .. } = Graph::new(program, facts);
+    let mut predecessors = vec![Vec::new(); blocks.len()];
+    for (index, block) in blocks.iter().enumerate() {
+        for &(_, next) in &block.successors {
+            predecessors[next].push(index);
+        }
+    }
+
+    let mut at_start = vec![Demands::default(); blocks.len()];
+    let mut work: BTreeSet<usize> = (0..blocks.len()).collect();
+    while let Some(index) = work.pop_last() {
+        let block = &blocks[index];
+        let mut demands = Demands::default();
+        for &(edge, next) in &block.successors {
+            demands.join(&at_start[next]);
+            match edge {
+                Edge::Call => demands.leave_frame(block.depth + 1),
+                // The helper reads its callback's result.
+                Edge::Return if calls_back(program.code[blocks[next].slots.start]) => {
+                    let result = Demand { bits: ALL, high_half_reader: Some(block.last) };
+                    demands.0.insert(Location::reg(block.depth, Reg::R0), result);
+                }
+                _ => {}
+            }
+        }
+        for (slot, insn) in program.code.range(block.slots.clone()).rev() {
+            visit(&demands, block, slot, insn);
+            demands.step_back(facts, block, slot, insn);
+        }
+        if at_start[index].join(&demands) {
+            work.extend(&predecessors[index]);
+        }
+    }
+}
+
 impl Demands {
     /// Adds the demands of `other`, and says whether any was new.
-    pub(super) fn join(&mut self, other: &Self) -> bool {
+    fn join(&mut self, other: &Self) -> bool {
         let mut grew = false;
         for (&location, more) in &other.0 {
             let demand = self.0.entry(location).or_default();
@@ -41,7 +79,7 @@ impl Demands {
     }
 
     /// Drops what a callee at `depth` demands of its own frame on entry, which no instruction defines.
-    pub(super) fn leave_frame(&mut self, depth: u8) {
+    fn leave_frame(&mut self, depth: u8) {
         self.0.retain(|location, _| location.depth() < depth);
     }
 
@@ -49,8 +87,15 @@ impl Demands {
         self.0.get(&Location::reg(depth, reg))?.high_half_reader
     }
 
+    /// Whether any bit of these bytes is demanded.
+    pub(super) fn includes_stack(&self, (depth, offsets): StackBytes) -> bool {
+        let in_frame = offsets.start.max(-i64::from(STACK_LIMIT))..offsets.end.min(0);
+        let demanded = |slot| self.0.get(&Location::spill(depth, slot)).map_or(0, |demand| demand.bits);
+        !in_frame.is_empty() && bits_by_slot(in_frame).any(|(slot, bits)| demanded(slot) & bits != 0)
+    }
+
     /// Turns the demands after the instruction at `slot` into those before it.
-    pub(super) fn step_back(&mut self, facts: &Facts, block: &Block, slot: Slot, insn: Insn) {
+    fn step_back(&mut self, facts: &Facts, block: &Block, slot: Slot, insn: Insn) {
         let (context, depth) = (block.context, block.depth);
         let result = insn.defines().and_then(|reg| self.0.remove(&Location::reg(depth, reg)));
         Step { demands: self, facts, context, depth, slot }
@@ -107,7 +152,7 @@ impl<'a> Step<'a> {
                 insn.uses().for_each(|reg| self.demand(reg, width.size().truncate(ALL)))
             }
             Insn::CallHelper { helper } => {
-                let args = Signature::of(helper).map_or(&[][..], |signature| signature.args);
+                let args = helper.signature().map_or(&[][..], |signature| signature.args);
                 for (reg, arg) in Reg::ARGUMENTS.into_iter().zip(args) {
                     self.pass(reg, if *arg == Arg::Int { LOW_HALF } else { ALL });
                 }

@@ -179,11 +179,14 @@ impl Walk<'_> {
         swapped: bool,
     ) -> Result<Cell, Refusal> {
         let operand = self.state.regs[reg.index()];
-        let forbidden = || Reason::PointerArithmetic { reg, found: operand.value.to_string() };
+        let found = || operand.value.to_string();
+        let forbidden = || Reason::PointerArithmetic { reg, found: found() };
+        let number = self.lost_pointer(Scalar::UNKNOWN, Cause::PointerBecameNumber);
         let (Value::Pointer(pointer), Value::Scalar(amount)) = (&operand.value, &other.value) else {
-            return match op {
-                AluOp::Sub => Ok(self.lost_pointer(Scalar::UNKNOWN, Cause::PointerBecameNumber)),
-                _ => Err(self.refuse(forbidden())),
+            return if op == AluOp::Sub || self.is_exactly_latest() {
+                Ok(number)
+            } else {
+                Err(self.refuse(forbidden()))
             };
         };
         self.history.note_precise(&self.state.segment, other.source);
@@ -193,20 +196,25 @@ impl Walk<'_> {
         {
             return Ok(self.lost_pointer(Scalar::UNKNOWN, Cause::DoubtfulOffset));
         }
-        if width == Width::W32 {
-            return match op {
-                AluOp::Sub => Ok(self.lost_pointer(Scalar::UNKNOWN, Cause::PointerBecameNumber)),
-                _ => {
-                    Err(self
-                        .refuse(Reason::NarrowPointerArithmetic { reg, found: operand.value.to_string() }))
-                }
-            };
+        let is_map = matches!(pointer.region, Region::Map(_) | Region::InnerMap(_));
+        let is_fixed = pointer.maybe_null
+            || is_map
+            || matches!(pointer.region, Region::PacketEnd | Region::Socket(_) | Region::Function(_));
+        let gives_number = match (width, op) {
+            (Width::W64, AluOp::Add | AluOp::Sub) => false,
+            (Width::W32, AluOp::Sub) => true,
+            (Width::W32, AluOp::Add) => self.is_exactly_latest(),
+            _ => self.is_exactly_latest() && !is_fixed,
+        };
+        if gives_number {
+            return Ok(number);
+        } else if width == Width::W32 {
+            return Err(self.refuse(Reason::NarrowPointerArithmetic { reg, found: found() }));
         }
-        let is_allowed = match (pointer.region, op) {
-            _ if pointer.maybe_null => false,
-            (Region::Map(_) | Region::InnerMap(_), _) => op == AluOp::Add && other.value.is_zero(),
-            (Region::PacketEnd | Region::Socket(_), _) | (Region::Stack { .. }, AluOp::Sub) => false,
-            _ => op == AluOp::Add || op == AluOp::Sub && !swapped,
+        let is_allowed = match op {
+            AluOp::Add => !is_fixed || is_map && !pointer.maybe_null && other.value.is_zero(),
+            AluOp::Sub => !is_fixed && !swapped && !matches!(pointer.region, Region::Stack { .. }),
+            _ => false,
         };
         if !is_allowed {
             return Err(self.refuse_value(reg, forbidden()));
@@ -217,8 +225,9 @@ impl Walk<'_> {
         })?;
         // To Linux a loop's index is a constant on each turn, and adding that keeps what has been checked.
         let is_index = other.tie.is_some_and(|tie| tie.from_constant) && amount.as_constant().is_none();
-        if is_index && op == AluOp::Add && amount.smin() >= 0 {
-            moved.reach = moved.reach.max(pointer.reach.less(amount.smax()));
+        if (is_index || self.kernel == Kernel::Latest) && op == AluOp::Add && amount.as_constant().is_none() {
+            let furthest = amount.smax().saturating_add(i64::from(pointer.offset) - i64::from(moved.offset));
+            moved.reach = moved.reach.max(pointer.reach.less(furthest));
         }
         let tie = operand.tie.zip(amount.as_constant()).and_then(|(tie, by)| tie.moved(op, by as i64));
         let cause = match moved.variable.umax() {
@@ -243,6 +252,9 @@ impl Walk<'_> {
             }
         } else {
             moved.variable = pointer.variable.apply(op, Width::W64, amount, self.kernel)?;
+            if self.kernel == Kernel::Latest && op == AluOp::Add && pointer.region.is_packet_data() {
+                moved = moved.with_least_as_constant()?;
+            }
             if pointer.region.is_packet_data() {
                 let only_back = op == AluOp::Sub && amount.smin() >= 0;
                 moved.reach = if only_back { moved.reach.max(Reach::Bytes(0)) } else { Reach::Bytes(0) };

@@ -230,7 +230,7 @@ impl Test {
         };
         let is_never_null = match pointer.region {
             Region::Map(_) | Region::InnerMap(_) => kernel != Kernel::Linux6_12,
-            Region::Memory(_) | Region::Socket(_) => true,
+            Region::Memory(_) | Region::Socket(_) | Region::MapKey(_) | Region::IteratorValue => true,
             region => region.is_map_value(),
         };
         let is_null_test =
@@ -275,6 +275,8 @@ fn resolve_null(state: &mut State, tested: &Pointer, is_null: bool) {
         state.references.retain(|(id, _)| *id != tested.id);
     } else {
         state.update_pointers(is_copy, |pointer| pointer.maybe_null = false);
+        let is_blameless = |cell: &Cell| cell.value.pointer().is_some_and(|pointer| pointer.id == tested.id);
+        state.update_cells(|_, cell| is_blameless(cell), |_, cell| cell.cause = None);
     }
 }
 

@@ -5,12 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use xdpfit_bpf::helper::{Access, Signature};
 use xdpfit_bpf::{Function, Insn, Linkage, Param, ProgramKind, Reg, Slot, Width};
 
-use super::memory::Access;
 use super::state::State;
 use super::{Next, Walk};
-use crate::signatures::Signature;
+use crate::structure::FRAME_LIMIT;
 use crate::{Cause, Context, Kernel, Pointer, Reason, Refusal, Region, Scalar, Value};
 
 /// How calls to global functions are walked.
@@ -47,9 +47,23 @@ impl Walk<'_> {
             }
             return self.call_global(function, params).map(|()| Next::Following);
         }
-        let context = self.facts.enter((self.context(), self.state.slot), target);
+        let context = self.enter_context(target)?;
         self.state.push_frame(context, target);
         Ok(Next::Elsewhere)
+    }
+
+    /// The context in which `function` runs when the current instruction calls it.
+    pub(super) fn enter_context(&mut self, function: Slot) -> Result<Context, Refusal> {
+        if self.state.frames.len() == FRAME_LIMIT {
+            return Err(self.refuse(Reason::CallsTooDeep { limit: FRAME_LIMIT }));
+        }
+        let context = self.facts.enter((self.context(), self.state.slot), function);
+        if self.facts.function(context) != function {
+            return Err(
+                self.refuse(Reason::Unsupported("a call whose callback depends on the path".to_owned()))
+            );
+        }
+        Ok(context)
     }
 
     fn call_global(&mut self, function: &Function, params: &[Param]) -> Result<(), Refusal> {
@@ -92,8 +106,12 @@ impl Walk<'_> {
         while let Some(function) = work.pop() {
             for (_, insn) in self.program.code.range(self.program.function_at(function).slots.clone()) {
                 match insn {
-                    Insn::Call { target } if seen.insert(target) => work.push(target),
-                    Insn::CallHelper { helper } if Signature::of(helper).is_some_and(|s| s.moves_packet) => {
+                    Insn::Call { target } | Insn::LoadFunction { target, .. } if seen.insert(target) => {
+                        work.push(target)
+                    }
+                    Insn::CallHelper { helper }
+                        if helper.signature().is_some_and(Signature::moves_packet) =>
+                    {
                         return true;
                     }
                     _ => {}
@@ -133,12 +151,10 @@ impl Walk<'_> {
 
     pub(super) fn exit(&mut self) -> Result<Next, Refusal> {
         if let Some(call) = self.state.frame().call_site {
-            if self
-                .state
-                .value(Reg::R0)
-                .pointer()
-                .is_some_and(|result| matches!(result.region, Region::Stack { .. }))
-            {
+            if self.state.frame().held.is_some() {
+                return self.return_from_callback(call);
+            }
+            if let Value::Pointer(Pointer { region: Region::Stack { .. }, .. }) = self.state.value(Reg::R0) {
                 return Err(self.refuse(Reason::StackPointerEscapes));
             }
             self.state.pop_frame(call);
@@ -174,6 +190,9 @@ impl Walk<'_> {
     /// Allows for an instruction that can end its function with `result`.
     pub(super) fn may_return_early(&mut self, result: Scalar) -> Result<(), Refusal> {
         self.check_nothing_held()?;
+        if self.state.frame().held.is_some() {
+            return Err(self.refuse(Reason::Unsupported("an early return from a callback".to_owned())));
+        }
         // Linux 6.12 overlooks that the caller then goes on.
         match self.state.frame().call_site.filter(|_| self.kernel != Kernel::Linux6_12) {
             Some(call) => {

@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 use xdpfit_bpf::{Reg, Size};
 
 use super::history::Checkpoint;
-use super::stack::StackSlot;
-use super::state::{Cell, Link, State};
+use super::stack::{Stack, StackSlot};
+use super::state::{Cell, Frame, Link, State};
 use crate::location::Location;
 use crate::value::Reach;
 use crate::{Pointer, Region, Scalar, StackByte, Value};
@@ -24,8 +24,13 @@ pub(super) enum Tolerance<'a> {
 /// Whether `old` covers `new`, which is at the same instruction.
 pub(super) fn covers(old: &State, new: &State, tolerance: Tolerance<'_>) -> bool {
     old.frames.len() == new.frames.len()
-        && old.frames.iter().zip(&new.frames).all(|(old, new)| old.context == new.context)
+        && old.frames.iter().zip(&new.frames).all(|(old, new)| covers_frame(old, new))
         && Comparison { tolerance, ids: SmallVec::new() }.states(old, new)
+}
+
+/// A helper that has called back more often has fewer iterations to come.
+fn covers_frame(old: &Frame, new: &Frame) -> bool {
+    old.context == new.context && old.callbacks <= new.callbacks
 }
 
 struct Comparison<'a> {
@@ -36,23 +41,33 @@ struct Comparison<'a> {
 
 impl Comparison<'_> {
     fn states(&mut self, old: &State, new: &State) -> bool {
+        self.all_registers(old, new)
+            && (0..=old.depth()).all(|depth| self.stacks(depth, old.stack(depth), new.stack(depth)))
+            && self.resources(old, new)
+    }
+
+    /// The current registers, then those that are put aside during calls.
+    fn all_registers(&mut self, old: &State, new: &State) -> bool {
         let depth = old.depth();
         let mut current = Reg::ALL[..Reg::R10.index()].iter().zip(old.regs.iter().zip(&new.regs));
-        let mut saved = (0..depth).flat_map(|depth| Reg::CALLEE_SAVED.map(|reg| Location::reg(depth, reg)));
+        let saved = (0..depth).flat_map(|depth| Reg::CALLEE_SAVED.map(|reg| Location::reg(depth, reg)));
+        let callbacks = (1..=depth).filter(|&depth| old.frames[usize::from(depth)].held.is_some());
+        let held = callbacks.flat_map(|depth| (0..4).map(move |argument| Location::held(depth, argument)));
         current.all(|(&reg, (old, new))| self.registers(Location::reg(depth, reg), old, new))
-            && saved.all(|location| {
-                old.cell(location)
-                    .zip(new.cell(location))
-                    .is_some_and(|(old, new)| self.registers(location, old, new))
+            && saved.chain(held).all(|location| match (old.cell(location), new.cell(location)) {
+                (Some(old), Some(new)) => self.registers(location, old, new),
+                _ => false,
             })
-            && (0..=old.depth()).all(|depth| {
-                let (old, new) = (old.stack(depth), new.stack(depth));
-                let length = if self.is_exact() { old.len().max(new.len()) } else { old.len() };
-                (0..length).all(|slot| {
-                    self.stack_slots(Location::spill(depth, slot), old.slot(slot), new.slot(slot))
-                })
-            })
-            && old.references.len() == new.references.len()
+    }
+
+    fn stacks(&mut self, depth: u8, old: &Stack, new: &Stack) -> bool {
+        let length = if self.is_exact() { old.len().max(new.len()) } else { old.len() };
+        (0..length).all(|slot| self.stack_slots(Location::spill(depth, slot), old.slot(slot), new.slot(slot)))
+    }
+
+    /// What has to be released or unlocked.
+    fn resources(&mut self, old: &State, new: &State) -> bool {
+        old.references.len() == new.references.len()
             && old.references.iter().zip(&new.references).all(|(old, new)| self.pointer_ids(old.0, new.0))
             && match (old.lock, new.lock) {
                 (Some(old), Some(new)) => old.0 == new.0 && self.pointer_ids(old.1, new.1),

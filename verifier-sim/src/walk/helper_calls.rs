@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 
-use xdpfit_bpf::{Helper, MapDef, MapKind, Reg, Size};
+use xdpfit_bpf::helper::{Access, Arg, Effect, Returns, Signature};
+use xdpfit_bpf::{Helper, MapDef, MapKind, MapOp, Reg, Size, Slot};
 
 use super::Walk;
 use super::alu::OFFSET_LIMIT;
-use super::memory::{Access, Span};
+use super::memory::Span;
 use super::state::Cell;
-use crate::signatures::{Arg, Returns, Signature};
+use crate::location::Location;
 use crate::{Cause, Kernel, Pointer, Reason, Refusal, Region, Scalar, SocketKind, Value};
 
 /// The licences that Linux counts as compatible with the GPL.
@@ -26,6 +27,9 @@ struct Call<'a> {
     record_size: u32,
     /// The reference that an argument carries, or 0.
     reference: u32,
+    callback: Option<Slot>,
+    /// Where the iterator is.
+    iterator: Option<Location>,
 }
 
 impl<'a> Walk<'a> {
@@ -34,9 +38,21 @@ impl<'a> Walk<'a> {
         if signature.args != [Arg::Unlock] {
             self.check_unlocked()?;
         }
-        let mut call = Call { helper, signature, map: None, key: None, record_size: 0, reference: 0 };
-        for (reg, &arg) in Reg::ARGUMENTS.into_iter().zip(signature.args) {
+        let mut call = Call {
+            helper,
+            signature,
+            map: None,
+            key: None,
+            record_size: 0,
+            reference: 0,
+            callback: None,
+            iterator: None,
+        };
+        for (reg, arg) in signature.registers() {
             self.check_argument(&mut call, reg, arg)?;
+        }
+        if let Some(callback) = call.callback.filter(|_| signature.effect == Effect::CallsBack) {
+            self.call_back(callback, call.map.map(|(region, _)| region))?;
         }
         let result = self.result(&call)?;
         if signature.releases {
@@ -47,7 +63,7 @@ impl<'a> Walk<'a> {
                 Cause::Released,
             );
         }
-        if signature.moves_packet {
+        if signature.moves_packet() {
             self.forget_packet();
         }
         if helper == Helper::TAIL_CALL {
@@ -60,7 +76,7 @@ impl<'a> Walk<'a> {
 
     fn signature(&self, helper: Helper) -> Result<&'static Signature, Reason> {
         let kind = self.program.kind;
-        match Signature::of(helper) {
+        match helper.signature() {
             None if helper.name().is_none() => Err(Reason::UnknownHelper(helper.0)),
             None => Err(Reason::Unsupported(format!("a call to {helper}"))),
             Some(signature) if signature.only_for.is_some_and(|only| only != kind) => {
@@ -86,7 +102,7 @@ impl<'a> Walk<'a> {
         match arg {
             Arg::Any | Arg::Int | Arg::Optional => {}
             Arg::Context => self.check_context_argument(helper, reg)?,
-            Arg::Map(kinds) => call.map = Some(self.map_argument(*helper, reg, kinds)?),
+            Arg::Map(op) => call.map = Some(self.map_argument(*helper, reg, op)?),
             Arg::Key => {
                 call.key = Some(self.buffer(call, reg, map.map_or(0, |map| map.key_size), Access::Read)?)
             }
@@ -104,20 +120,7 @@ impl<'a> Walk<'a> {
                 call.record_size = size.ok_or_else(|| self.bad_argument(helper, reg, "a constant size"))?;
                 self.require_precise(reg);
             }
-            Arg::Record | Arg::Socket => {
-                let (is_right, expected) = match (arg, pointer.map(|pointer| pointer.region)) {
-                    (Arg::Record, region) => {
-                        (matches!(region, Some(Region::RingRecord(_))), "a reserved record")
-                    }
-                    (_, Some(Region::Socket(kind))) => (kind != SocketKind::Xdp, "a socket"),
-                    _ => (false, "a socket"),
-                };
-                let pointer = pointer
-                    .filter(|pointer| is_right && (pointer.reference != 0 || !call.signature.releases));
-                let pointer = pointer.ok_or_else(|| self.bad_argument(helper, reg, expected))?;
-                self.check_unmoved(reg, pointer)?;
-                call.reference = pointer.reference;
-            }
+            Arg::Record | Arg::Socket => call.reference = self.resource_argument(call, reg, arg)?,
             Arg::Text => {
                 let text = pointer
                     .and_then(|&pointer| self.constant_data(&Span { reg, pointer, distance: 0, length: 0 }));
@@ -125,21 +128,68 @@ impl<'a> Walk<'a> {
                     return Err(self.bad_argument(helper, reg, "a constant string"));
                 }
             }
-            Arg::Lock | Arg::Unlock => {
-                let is_lock = |pointer: &&Pointer| {
-                    let lock = self.map_of(pointer.region).and_then(|map| map.spin_lock);
-                    pointer.region.is_map_value()
-                        && lock.is_some_and(|lock| pointer.exact_offset() == Some(lock.into()))
-                };
-                let lock = pointer.filter(is_lock).map(|pointer| (pointer.region, pointer.id));
-                let lock =
-                    lock.ok_or_else(|| self.bad_argument(helper, reg, "a map value's `bpf_spin_lock`"))?;
-                if arg == Arg::Unlock && self.state.lock != Some(lock) {
-                    return Err(self.refuse(Reason::SpinLock("this spin lock is not held")));
-                }
-                self.state.lock = (arg == Arg::Lock).then_some(lock);
-            }
+            Arg::Lock | Arg::Unlock => self.lock_argument(*helper, reg, arg)?,
+            Arg::Callback => match pointer.map(|pointer| pointer.region) {
+                Some(Region::Function(function)) => call.callback = Some(function),
+                _ => return Err(self.bad_argument(helper, reg, "a function")),
+            },
+            Arg::CallbackData => match pointer.map(|pointer| pointer.region) {
+                Some(Region::Stack { .. }) => {}
+                _ if value.is_zero() => self.require_precise(reg),
+                _ => return Err(self.bad_argument(helper, reg, "a pointer to the stack, or null")),
+            },
+            Arg::NewIterator => self.start_iterator(*helper, reg)?,
+            Arg::Iterator => call.iterator = Some(self.iterator_argument(*helper, reg)?),
+            Arg::EndedIterator => self.end_iterator(*helper, reg)?,
+            _ => return Err(self.refuse(Reason::Unsupported(format!("a call to {helper}")))),
         }
+        Ok(())
+    }
+
+    /// Checks a record or a socket, and gives the reference that it carries.
+    fn resource_argument(&self, call: &Call<'_>, reg: Reg, arg: Arg) -> Result<u32, Refusal> {
+        let is_right_kind = |pointer: &&Pointer| match pointer.region {
+            Region::RingRecord(_) => arg == Arg::Record,
+            Region::Socket(kind) => arg == Arg::Socket && kind != SocketKind::Xdp,
+            _ => false,
+        };
+        let is_usable =
+            |pointer: &&Pointer| !pointer.maybe_null && (pointer.reference != 0 || !call.signature.releases);
+        let Some(pointer) = self.state.value(reg).pointer().filter(is_right_kind).filter(is_usable) else {
+            let expected = if arg == Arg::Record { "a reserved record" } else { "a socket" };
+            return Err(self.bad_argument(&call.helper, reg, expected));
+        };
+        self.check_unmoved(reg, pointer)?;
+        Ok(pointer.reference)
+    }
+
+    /// The pointer in `reg`, if it is to the field of a map value that the map's BTF puts at `offset_of`.
+    fn special_field(
+        &self,
+        helper: Helper,
+        reg: Reg,
+        field: &'static str,
+        offset_of: impl Fn(&MapDef) -> Option<u32>,
+    ) -> Result<Pointer, Refusal> {
+        let is_value = |pointer: &&Pointer| !pointer.maybe_null && pointer.region.is_map_value();
+        let pointer = self.state.value(reg).pointer().filter(is_value);
+        match pointer.and_then(|pointer| Some((pointer, self.map_of(pointer.region)?))) {
+            Some((_, map)) if offset_of(map).is_none() => {
+                Err(self.refuse(Reason::UndeclaredField { map: map.name.clone(), field }))
+            }
+            Some((pointer, map)) if pointer.exact_offset() == offset_of(map).map(i64::from) => Ok(*pointer),
+            _ => Err(self.bad_argument(&helper, reg, field)),
+        }
+    }
+
+    fn lock_argument(&mut self, helper: Helper, reg: Reg, arg: Arg) -> Result<(), Refusal> {
+        let pointer =
+            self.special_field(helper, reg, "a map value's `bpf_spin_lock`", |map| map.spin_lock)?;
+        let lock = (pointer.region, pointer.id);
+        if arg == Arg::Unlock && self.state.lock != Some(lock) {
+            return Err(self.refuse(Reason::SpinLock("this spin lock is not held")));
+        }
+        self.state.lock = (arg == Arg::Lock).then_some(lock);
         Ok(())
     }
 
@@ -155,22 +205,19 @@ impl<'a> Walk<'a> {
         }
     }
 
-    fn map_argument(
-        &self,
-        helper: Helper,
-        reg: Reg,
-        kinds: &[MapKind],
-    ) -> Result<(Region, &'a MapDef), Refusal> {
+    fn map_argument(&self, helper: Helper, reg: Reg, op: MapOp) -> Result<(Region, &'a MapDef), Refusal> {
         let pointer = self.state.value(reg).pointer().filter(|pointer| !pointer.maybe_null);
-        let region = pointer.map(|pointer| pointer.region).filter(|region| !region.is_map_value());
+        let region = pointer
+            .map(|pointer| pointer.region)
+            .filter(|region| matches!(region, Region::Map(_) | Region::InnerMap(_)));
         let (region, map) = region
             .and_then(|region| Some((region, self.map_of(region)?)))
             .ok_or_else(|| self.bad_argument(&helper, reg, "a map"))?;
         if matches!(map.kind, MapKind::SOCKMAP | MapKind::SOCKHASH) && helper == Helper::MAP_UPDATE_ELEM {
             Err(self.refuse(Reason::Unsupported("an update of a map of sockets".to_owned())))
-        } else if !kinds.contains(&map.kind) {
+        } else if !map.kind.supports(op) {
             Err(self.refuse(Reason::WrongMapKind { helper, map: map.name.clone(), kind: map.kind }))
-        } else if map.is_read_only() && Signature::of(helper).is_some_and(|signature| signature.changes_map) {
+        } else if map.is_read_only() && helper.signature().is_some_and(Signature::changes_map) {
             Err(self.refuse(Reason::ProtectedMap { map: map.name.clone(), write: true }))
         } else {
             Ok((region, map))
@@ -246,7 +293,6 @@ impl<'a> Walk<'a> {
     fn result(&mut self, call: &Call<'_>) -> Result<Cell, Refusal> {
         Ok(match call.signature.returns {
             Returns::Nothing => self.state.fresh(Value::Uninit),
-            Returns::Number => self.state.fresh(Value::UNKNOWN),
             Returns::MapValue => self.lookup_result(call)?,
             Returns::Record => self.acquire(Region::RingRecord(call.record_size)),
             Returns::NewSocket(kind) => self.acquire(Region::Socket(kind)),
@@ -254,6 +300,8 @@ impl<'a> Walk<'a> {
                 self.maybe_null(Pointer { reference: call.reference, ..Pointer::to(Region::Socket(kind)) })
             }
             Returns::OtherSocket => self.maybe_null(Pointer::to(Region::Socket(SocketKind::Full))),
+            Returns::NextNumber if let Some(iterator) = call.iterator => self.next_number(iterator)?,
+            _ => self.state.fresh(Value::UNKNOWN),
         })
     }
 

@@ -10,7 +10,7 @@
 //!   graph of the data flow since the last checkpoint, whose leaves are that checkpoint's locations. Marking
 //!   consumes the nodes, so it takes constant time for each instruction however often it is asked for.
 //!
-//! The marks of a checkpoint are complete once every path from it has ended. A `may_goto` loop ends a path
+//! The marks of a checkpoint are complete once every path from it has ended. A loop that settles ends a path
 //! against a checkpoint that is still open; such a path *follows* it, and receives its later marks too.
 
 use std::collections::BTreeSet;

@@ -21,6 +21,7 @@
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use xdpfit_bpf::{AluOp, Cond, Insn, Program, Slot, Width};
+use xdpfit_flow::Flow;
 
 use super::progress::Progress;
 use super::state::{Cell, State};
@@ -28,7 +29,7 @@ use super::ties::Tie;
 use super::{PENDING_LIMIT, Walk};
 use crate::location::Location;
 use crate::scalar::{Interval, View};
-use crate::structure::{jump_target, may_goto_target};
+use crate::structure::{iterates, jump_target};
 use crate::{Context, Scalar, Value};
 
 /// Where the bounds of a number that changes in other ways are tried, short of their extremes.
@@ -80,32 +81,22 @@ impl Runs {
     }
 }
 
-/// The heads of the loops of `program`, or none if it has a loop that bounds itself with `may_goto`.
+/// The heads of the loops of `program`, or none if it has one that the kernel bounds at run time.
 pub(super) fn loop_heads(program: &Program) -> Vec<Slot> {
     let jumps_back = |(slot, insn)| jump_target(slot, insn).is_some_and(|target| target <= slot);
-    let has_may_goto = |(slot, insn)| may_goto_target(slot, insn).is_some();
-    if !program.code.iter().any(jumps_back) || program.code.iter().any(has_may_goto) {
+    if !program.code.iter().any(jumps_back) || program.code.iter().any(|(slot, insn)| iterates(slot, insn)) {
         return Vec::new();
     }
     let successors = |slot: Slot| {
-        let insn: Insn = program.code[slot];
-        [insn.falls_through().then(|| slot.after(insn)), jump_target(slot, insn)]
+        let ways =
+            move |insn: Insn| [insn.falls_through().then(|| slot.after(insn)), jump_target(slot, insn)];
+        program.code.get(slot).into_iter().flat_map(ways).flatten().map(Slot::index)
     };
-    // Many backward jumps are no loops. A depth-first search tells: a loop leads back to an open instruction.
-    let mut is_open: Vec<Option<bool>> = vec![None; program.code.len()];
-    let mut path: Vec<_> = program.functions.iter().map(|function| (function.slots.start, 0)).collect();
-    let mut heads = Vec::new();
-    while let Some((slot, done)) = path.pop() {
-        is_open[slot.index()] = Some(done < 2);
-        let Some(&next) = successors(slot).get(done) else { continue };
-        path.push((slot, done + 1));
-        match next.map(|next| (next, is_open[next.index()])) {
-            Some((next, None)) => path.push((next, 0)),
-            Some((next, Some(true))) => heads.push(next),
-            _ => {}
-        }
-    }
-    heads
+    // Many backward jumps are no loops.
+    let entries = program.functions.iter().map(|function| function.slots.start.index());
+    let slots = (0..program.code.end().0).map(Slot);
+    let flow = Flow::with_roots(entries, slots.clone().map(successors));
+    slots.filter(|slot| flow.is_reachable(slot.index()) && flow.is_cycle_entry(slot.index())).collect()
 }
 
 impl Walk<'_> {

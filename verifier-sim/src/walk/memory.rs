@@ -1,5 +1,6 @@
 //! Loads, stores and atomic operations, and the bounds of every region but the stack.
 
+use xdpfit_bpf::helper::Access;
 use xdpfit_bpf::{AtomicOp, MapDef, MapKind, Operand, Reg, Size, Width};
 
 use super::Walk;
@@ -11,14 +12,6 @@ use crate::value::Reach;
 use crate::{Cause, Pointer, Reason, Refusal, Region, Scalar, Value};
 
 const SPIN_LOCK_SIZE: i64 = 4;
-
-/// What is done to memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
-    Modify,
-}
 
 /// Some bytes, at a distance from where a register points.
 #[derive(Clone, Copy)]
@@ -211,7 +204,9 @@ impl<'a> Walk<'a> {
     /// The definition of the map that `region` is, or is a value of.
     pub(super) fn map_of(&self, region: Region) -> Option<&'a MapDef> {
         match region {
-            Region::Map(map) | Region::MapValue(map) => self.program.maps.get(map.index()),
+            Region::Map(map) | Region::MapValue(map) | Region::MapKey(map) => {
+                self.program.maps.get(map.index())
+            }
             Region::InnerMap(map) | Region::InnerMapValue(map) => {
                 self.program.maps.get(map.index())?.inner.as_deref()
             }
@@ -221,11 +216,22 @@ impl<'a> Walk<'a> {
 
     /// Checks an access to plain bytes that are not on the stack.
     pub(super) fn check_bounds(&self, span: &Span, access: Access) -> Result<(), Refusal> {
-        match (span.pointer.region, self.map_of(span.pointer.region)) {
+        let region = span.pointer.region;
+        match (region, self.map_of(region)) {
+            (Region::MapKey(_), Some(_)) if access != Access::Read => Err(self.bad_field(span, true)),
+            (Region::MapKey(_), Some(map)) => self.check_within(span, map.key_size),
+            (Region::IteratorValue, _) => self.check_within(span, Size::Word.bytes()),
             (Region::Packet | Region::PacketMeta, _) => self.check_packet_bounds(span),
             (Region::Memory(size) | Region::RingRecord(size), _) => self.check_within(span, size),
             (region, Some(map)) if region.is_map_value() => self.check_map_value(span, map, access),
             _ => Err(self.not_memory(span.reg)),
+        }?;
+        // Linux 7.3 keeps one offset for a register, and takes a negative one for unbounded.
+        match span.pointer.min_offset() {
+            offset @ ..0 if self.is_exactly_latest() => {
+                Err(self.refuse(Reason::PointerBeforeStart { reg: span.reg, region, offset }))
+            }
+            _ => Ok(()),
         }
     }
 

@@ -11,7 +11,7 @@ use super::covers::{Tolerance, covers};
 use super::history::CheckpointId;
 use super::state::State;
 use crate::Refusal;
-use crate::structure::{jump_target, may_goto_target};
+use crate::structure::{calls_back, iterates, jump_target};
 
 /// The progress, in jumps and steps, that earns a new checkpoint.
 const SPACING: (u32, u32) = (2, 8);
@@ -21,7 +21,7 @@ const SPACING_IN_LOOP: (u32, u32) = (20, 100);
 const REMEMBERED_LIMIT: u32 = 40;
 /// A state is dropped after this many failed comparisons for each one that succeeded, plus one.
 const PATIENCE: u32 = 3;
-/// The same for a `may_goto`, or the head of a summarized loop, that has yet to settle.
+/// The same at the start of an iteration of a loop that has yet to settle.
 const PATIENCE_IN_LOOP: u32 = 64;
 
 /// The role of an instruction in pruning.
@@ -33,6 +33,8 @@ pub(super) struct Point {
     pub(super) is_landing: bool,
     /// A loop starts here, and is to be summarized.
     pub(super) is_head: bool,
+    /// A loop that the kernel bounds at run time begins each iteration here.
+    iterates: bool,
 }
 
 impl Point {
@@ -41,17 +43,26 @@ impl Point {
         let mut points = vec![Self::default(); program.code.len()];
         for (slot, insn) in program.code.iter() {
             let target = insn.target().or(jump_target(slot, insn));
-            points[slot.index()].compares |= target.is_some() && insn.falls_through();
+            let here = &mut points[slot.index()];
+            here.iterates = iterates(slot, insn);
+            here.is_landing |= calls_back(insn);
+            here.compares |= here.iterates || target.is_some() && insn.falls_through();
             let returns_to =
-                matches!(insn, Insn::Call { .. } | Insn::CallHelper { .. }).then(|| slot.after(insn));
+                matches!(insn, Insn::Call { .. } | Insn::CallHelper { .. } | Insn::LoadFunction { .. })
+                    .then(|| slot.after(insn));
             for landing in target.into_iter().chain(returns_to) {
-                points[landing.index()] = Self { compares: true, is_landing: true, is_head: false };
+                points[landing.index()].make_landing();
             }
         }
         for head in loop_heads {
-            points[head.index()] = Self { compares: true, is_landing: true, is_head: true };
+            points[head.index()].make_landing();
+            points[head.index()].is_head = true;
         }
         points
+    }
+
+    fn make_landing(&mut self) {
+        (self.compares, self.is_landing) = (true, true);
     }
 }
 
@@ -80,8 +91,8 @@ impl Walk<'_> {
     pub(super) fn try_prune(&mut self) -> Result<bool, Refusal> {
         let (state, history) = (&mut self.state, &mut self.history);
         let (jumps, steps) = (self.jumps - self.kept.progress.0, self.facts.steps - self.kept.progress.1);
-        let at_may_goto = may_goto_target(state.slot, self.program.code[state.slot]).is_some();
-        let is_turning_point = at_may_goto || self.points[state.slot.index()].is_head;
+        let Point { iterates, is_head, .. } = self.points[state.slot.index()];
+        let is_turning_point = iterates || is_head;
         let forced = is_turning_point || state.segment.remembered > REMEMBERED_LIMIT;
         let mut keep = forced || jumps >= SPACING.0 && steps >= SPACING.1;
         let keep_in_loop = forced || jumps >= SPACING_IN_LOOP.0 || steps >= SPACING_IN_LOOP.1;
@@ -94,7 +105,7 @@ impl Walk<'_> {
             let has_turned = old.state.turns != state.turns;
             let is_covered = if is_open {
                 let is_same_run = state.run.is_some() && old.state.run == state.run;
-                (at_may_goto || is_same_run) && has_turned && covers(&old.state, state, Tolerance::Narrower)
+                (iterates || is_same_run) && has_turned && covers(&old.state, state, Tolerance::Narrower)
             } else if history.awaited_by(old.checkpoint).is_some() {
                 covers(&old.state, state, Tolerance::Narrower)
             } else {
@@ -125,15 +136,15 @@ impl Walk<'_> {
         Ok(false)
     }
 
-    /// Forgets the numbers of `next` that changed since the last turn at this `may_goto` and have not
+    /// Forgets the numbers of `next` that changed since the last turn at its instruction and have not
     /// mattered so far, in the hope that the turn after is covered by this one.
     pub(super) fn widen(&self, next: &mut State) {
         let is_earlier_turn = |old: &&Kept| {
             self.history.is_open(old.checkpoint)
-                && old.state.turns != self.state.turns
+                && old.state.turns != next.turns
                 && old.state.frame().context == next.frame().context
         };
-        let list = self.kept.lists.get(&key(&self.state));
+        let list = self.kept.lists.get(&key(next));
         let Some(old) = list.and_then(|list| list.iter().rev().find(is_earlier_turn)) else { return };
         let changed = next.find(|location, cell| {
             let before = old.state.cell(location).and_then(|cell| cell.value.scalar());

@@ -3,19 +3,20 @@
 
 use std::ops::Range;
 
+use xdpfit_bpf::helper::Access;
 use xdpfit_bpf::{Operand, Size, Width};
 
 use super::Walk;
-use super::memory::{Access, Span};
+use super::memory::Span;
 use super::stack::{slot_of, slots_of};
 use super::state::Cell;
 use crate::location::Location;
 use crate::structure::STACK_LIMIT;
-use crate::{Kernel, Reason, Refusal, Region, Scalar, StackByte, Value};
+use crate::{Kernel, Pointer, Reason, Refusal, Region, Scalar, StackByte, Value};
 
 impl Walk<'_> {
     /// Checks that `span` lies in the frame at `depth`, and gives the offsets that it may cover.
-    fn reach_stack(&mut self, depth: u8, span: &Span) -> Result<Range<i64>, Refusal> {
+    pub(super) fn reach_stack(&mut self, depth: u8, span: &Span) -> Result<Range<i64>, Refusal> {
         let lowest = -(STACK_LIMIT as i32);
         if !(lowest.into()..0).contains(&span.start()) || span.end() > 0 {
             return Err(self.out_of_bounds(span, lowest, 0));
@@ -30,7 +31,7 @@ impl Walk<'_> {
         Ok(span.start()..span.end())
     }
 
-    fn note_stack_read(&mut self, depth: u8, offsets: &Range<i64>) {
+    pub(super) fn note_stack_read(&mut self, depth: u8, offsets: &Range<i64>) {
         for slot in slots_of(offsets) {
             self.history.note_read(&self.state.segment, Location::spill(depth, slot), Width::W32);
         }
@@ -60,6 +61,11 @@ impl Walk<'_> {
         match &cell.value {
             Value::Scalar(set) if is_inside && (offsets.start % 8 == 0 || *set == Scalar::ZERO) => {}
             Value::Scalar(_) => return Ok(None),
+            Value::Pointer(Pointer { region: Region::Iterator { .. }, .. }) => {
+                return Err(
+                    self.refuse(Reason::Iterator("an iterator may be accessed only by its functions"))
+                );
+            }
             _ if size == Size::Double => {}
             _ => return Err(self.refuse(Reason::PartialPointer)),
         }

@@ -13,7 +13,7 @@ use super::induction::RunId;
 use super::loops::Trail;
 use super::stack::Stack;
 use super::ties::Tie;
-use crate::location::{Location, Locations, Place};
+use crate::location::{InFrame, Location, Locations};
 use crate::{Cause, Context, Pointer, Region, Scalar, Value};
 
 /// A value, with what the walk knows of its past.
@@ -55,6 +55,16 @@ pub(super) struct Frame {
     pub(super) stack: Rc<Stack>,
     /// R6 to R9, while a callee runs.
     saved: Option<Rc<[Cell; 4]>>,
+    /// For a callback, R1 to R4 of the helper that called it.
+    pub(super) held: Option<Rc<[Cell; 4]>>,
+    /// How often the helper that this frame is calling has called back so far.
+    pub(super) callbacks: u32,
+}
+
+impl Frame {
+    fn new(context: Context, function: Slot, call_site: Option<Slot>) -> Self {
+        Self { context, function, call_site, stack: Rc::default(), saved: None, held: None, callbacks: 0 }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -68,7 +78,7 @@ pub(super) struct State {
     pub(super) references: SmallVec<[(u32, Slot); 2]>,
     /// The region and id of the map value whose spin lock is held.
     pub(super) lock: Option<(Region, u32)>,
-    /// How often the path has gone round a loop that is known to end: past a `may_goto`, or in a run.
+    /// How often the path has gone round a loop that is known to end: one that the kernel bounds, or a run.
     pub(super) turns: u32,
     /// The loop that the path entered last, if loops are summarized.
     pub(super) run: Option<RunId>,
@@ -107,7 +117,7 @@ impl State {
             spoiled_check: None,
             segment,
         };
-        state.frames.push(Frame { context, function, call_site: None, stack: Rc::default(), saved: None });
+        state.frames.push(Frame::new(context, function, None));
         state.set_frame_pointer();
         state
     }
@@ -118,6 +128,11 @@ impl State {
 
     pub(super) fn frame(&self) -> &Frame {
         &self.frames[usize::from(self.depth())]
+    }
+
+    pub(super) fn frame_mut(&mut self) -> &mut Frame {
+        let depth = usize::from(self.depth());
+        &mut self.frames[depth]
     }
 
     pub(super) fn location(&self, reg: Reg) -> Location {
@@ -155,21 +170,23 @@ impl State {
     /// The value at `location`. A stack slot has one only while it holds a spilled register.
     pub(super) fn cell(&self, location: Location) -> Option<&Cell> {
         let frame = self.frames.get(usize::from(location.depth()))?;
-        match (location.place(), &frame.saved) {
-            (Place::Reg(reg), Some(saved)) if reg >= Reg::R6 => saved.get(reg.index() - Reg::R6.index()),
-            (Place::Reg(reg), _) => Some(&self.regs[reg.index()]),
-            (Place::Spill(slot), _) => frame.stack.slot(slot).spill(),
+        match (location.in_frame(), &frame.saved) {
+            (InFrame::Reg(reg), Some(saved)) if reg >= Reg::R6 => saved.get(reg.index() - Reg::R6.index()),
+            (InFrame::Reg(reg), _) => Some(&self.regs[reg.index()]),
+            (InFrame::Spill(slot), _) => frame.stack.slot(slot).spill(),
+            (InFrame::Held(argument), _) => frame.held.as_ref()?.get(argument),
         }
     }
 
     pub(super) fn cell_mut(&mut self, location: Location) -> Option<&mut Cell> {
         let frame = self.frames.get_mut(usize::from(location.depth()))?;
-        match (location.place(), &mut frame.saved) {
-            (Place::Reg(reg), Some(saved)) if reg >= Reg::R6 => {
+        match (location.in_frame(), &mut frame.saved) {
+            (InFrame::Reg(reg), Some(saved)) if reg >= Reg::R6 => {
                 Rc::make_mut(saved).get_mut(reg.index() - Reg::R6.index())
             }
-            (Place::Reg(reg), _) => Some(&mut self.regs[reg.index()]),
-            (Place::Spill(slot), _) => Rc::make_mut(&mut frame.stack).spill_mut(slot),
+            (InFrame::Reg(reg), _) => Some(&mut self.regs[reg.index()]),
+            (InFrame::Spill(slot), _) => Rc::make_mut(&mut frame.stack).spill_mut(slot),
+            (InFrame::Held(argument), _) => Rc::make_mut(frame.held.as_mut()?).get_mut(argument),
         }
     }
 
@@ -185,6 +202,9 @@ impl State {
             }
             for (slot, cell) in frame.stack.spills() {
                 visit(Location::spill(depth, slot), cell);
+            }
+            for (argument, cell) in frame.held.iter().flat_map(|held| held.iter()).enumerate() {
+                visit(Location::held(depth, argument), cell);
             }
         }
     }
@@ -249,7 +269,7 @@ impl State {
         let saved = Reg::CALLEE_SAVED.map(|reg| std::mem::replace(&mut self.regs[reg.index()], uninit));
         self.frames[caller].saved = Some(Rc::new(saved));
         let call_site = Some(std::mem::replace(&mut self.slot, function));
-        self.frames.push(Frame { context, function, call_site, stack: Rc::default(), saved: None });
+        self.frames.push(Frame::new(context, function, call_site));
         self.segment.written.insert_frame(self.depth());
         self.write(Reg::R0, uninit);
         self.set_frame_pointer();

@@ -93,3 +93,12 @@ fn the_programs_of_libxdp_verify() {
         objects.iter().map(|path| assert_verifies(&path.to_string_lossy(), &read(path))).sum();
     assert!(programs >= 10);
 }
+
+/// The model of the running kernel, if there is one.
+pub(crate) fn running() -> Option<Kernel> {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().parse().ok();
+    if kernel.is_none() {
+        skip::announce("Linux 6.12 or 7.3");
+    }
+    kernel
+}

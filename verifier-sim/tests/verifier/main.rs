@@ -4,5 +4,6 @@ mod cases;
 mod execution;
 mod kernels;
 mod limits;
+mod offsets;
 mod soundness;
 mod summaries;
