@@ -67,7 +67,7 @@ impl Diagnostic {
             }
             Some(slot) => format!("instruction {slot} of {file}, in `{}`", program.function_at(slot).name),
         };
-        let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe_lines(note)));
+        let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe(note)));
         let helps = self.helps.iter().map(|help| Level::HELP.message(safe_lines(help)));
         let title = self.level.clone().primary_title(safe(&self.message));
         let group = Group::with_title(if self.code.is_empty() { title } else { title.id(self.code) })
@@ -143,6 +143,8 @@ fn highlight(text: &str, column: u32) -> (String, Range<usize>) {
             (before, rest, rest.len())
         }
     };
-    let start = safe(before).len();
-    (safe(text).into_owned(), start..start + safe(&rest[..length]).len())
+    // The renderer expands tabs itself, and counts each as one column.
+    let shown = |text: &str| Vec::from_iter(text.split('\t').map(safe)).join("\t");
+    let start = shown(before).len();
+    (shown(text), start..start + shown(&rest[..length]).len())
 }

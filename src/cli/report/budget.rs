@@ -8,9 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::problem::Problem;
 use super::subject::Subject;
-use crate::cli::common::{input, output, terminal};
+use crate::cli::common::output::{self, FileKind};
+use crate::cli::common::{input, terminal};
 
 const BASELINE_VERSION: u32 = 1;
+
+const BASELINE: FileKind = FileKind { name: "a baseline", matches: |text| Baseline::parse(text).is_ok() };
 
 pub(crate) const OVER_LIMIT: &str = "E0801";
 pub(crate) const GREW: &str = "E0802";
@@ -54,6 +57,10 @@ struct Recorded {
 }
 
 impl Baseline {
+    fn read(path: &Path) -> Result<Vec<Recorded>> {
+        Ok(Self::parse(&input::read_text(path)?).with_context(|| path.display().to_string())?.programs)
+    }
+
     fn parse(text: &str) -> Result<Self> {
         /// Read on its own first, since a later version may lay out the rest differently.
         #[derive(Deserialize)]
@@ -78,10 +85,8 @@ pub(crate) struct Budget {
 impl BudgetOptions {
     /// Reads the baseline, so that a bad one is reported before any work is done.
     pub(crate) fn read(self) -> Result<Budget> {
-        let read = |path: &Path| {
-            Baseline::parse(&input::read_text(path)?).with_context(|| path.display().to_string())
-        };
-        let recorded = self.baseline.as_deref().map(read).transpose()?.map(|baseline| baseline.programs);
+        self.save_baseline.iter().try_for_each(|path| output::require_kind(path, &BASELINE))?;
+        let recorded = self.baseline.as_deref().map(Baseline::read).transpose()?;
         Ok(Budget { options: self, recorded })
     }
 }
@@ -95,9 +100,7 @@ impl Budget {
     /// Adds a diagnostic to each program that is over budget.
     pub(crate) fn enforce(&self, mut subjects: Vec<&mut Subject>) {
         if let Some(recorded) = &self.recorded {
-            let old = Vec::from_iter(recorded.iter().map(|entry| (&*entry.file, &*entry.name)));
-            let new = Vec::from_iter(subjects.iter().map(|subject| (&*subject.file, &*subject.name)));
-            let partners = pair_up(&new, &old);
+            let partners = find_records(subjects.iter().map(|subject| &**subject), recorded);
             for (subject, partner) in subjects.iter_mut().zip(partners) {
                 subject.baseline_insns = partner.map(|index| recorded[index].driver_insns);
                 if partner.is_none() && subject.driver_insns.is_some() {
@@ -108,10 +111,10 @@ impl Budget {
                 }
             }
         }
-        subjects.into_iter().for_each(|subject| self.judge(subject));
+        subjects.into_iter().for_each(|subject| self.compare(subject));
     }
 
-    fn judge(&self, subject: &mut Subject) {
+    fn compare(&self, subject: &mut Subject) {
         let Some(words) = subject.driver_insns else { return };
         let tolerance = self.options.tolerance.unwrap_or(0.0);
         if let Some(limit) = self.options.max_insns.filter(|&limit| words > limit) {
@@ -133,6 +136,8 @@ impl Budget {
     }
 
     /// Saves the baseline, if that was asked for. One that left out an unreadable file would hide its growth.
+    ///
+    /// A program that has no size now keeps the one that it had, so that it is held to that once it is fixed.
     pub(crate) fn save<'a>(
         &self,
         subjects: impl Iterator<Item = &'a Subject>,
@@ -140,13 +145,27 @@ impl Budget {
     ) -> Result<()> {
         let Some(path) = &self.options.save_baseline else { return Ok(()) };
         ensure!(is_complete, "{} was not written, since not every file could be read", path.display());
-        let record = |Subject { file, name, driver_insns, .. }: &Subject| {
-            Some(Recorded { file: file.clone(), name: name.clone(), driver_insns: (*driver_insns)? })
+        let is_saved = path.metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+        let earlier = if is_saved { Baseline::read(path).unwrap_or_default() } else { Vec::new() };
+        let subjects = Vec::from_iter(subjects);
+        let record = |(subject, partner): (&&Subject, Option<usize>)| {
+            let driver_insns = subject.driver_insns.or(partner.map(|index| earlier[index].driver_insns))?;
+            Some(Recorded { file: subject.file.clone(), name: subject.name.clone(), driver_insns })
         };
-        let baseline =
-            Baseline { version: BASELINE_VERSION, programs: subjects.filter_map(record).collect() };
-        output::write_file(path, (serde_json::to_string_pretty(&baseline)? + "\n").as_bytes())
+        let programs =
+            subjects.iter().zip(find_records(subjects.iter().copied(), &earlier)).filter_map(record);
+        let baseline = Baseline { version: BASELINE_VERSION, programs: programs.collect() };
+        output::update_file(path, (serde_json::to_string_pretty(&baseline)? + "\n").as_bytes(), &BASELINE)
     }
+}
+
+/// The position of each subject among the `recorded` programs.
+fn find_records<'a>(
+    subjects: impl Iterator<Item = &'a Subject>,
+    recorded: &[Recorded],
+) -> Vec<Option<usize>> {
+    let new = Vec::from_iter(subjects.map(|subject| (&*subject.file, &*subject.name)));
+    pair_up(&new, &Vec::from_iter(recorded.iter().map(|entry| (&*entry.file, &*entry.name))))
 }
 
 /// For each new program, given by file and name, the position of its old version.

@@ -1,0 +1,89 @@
+//! Whether the stock driver will offload the programs of an object, and in how many words.
+//!
+//! ```
+//! use xdpfit::{ObjectFile, check};
+//!
+//! let object = ObjectFile::built_in("filter").unwrap();
+//! for checked in check::check(&object, &check::Options::default()) {
+//!     assert!(checked.passes());
+//!     checked.findings().for_each(|finding| println!("{finding}"));
+//!     println!("{}: {:?} words", checked.program.name, checked.words());
+//! }
+//! ```
+
+use xdpfit_driver_model::{Assessment, Finding, Rule, assess_together, surprises};
+use xdpfit_verifier_sim::{self as verifier, Kernel, verify};
+
+use crate::{ObjectFile, Profile, Program};
+
+/// What to check against.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The card's firmware.
+    pub profile: Profile,
+    /// The kernel whose verifier the programs must pass. The default is Linux 6.12, on which the driver was observed.
+    pub kernel: Kernel,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { profile: Profile::default(), kernel: Kernel::Linux6_12 }
+    }
+}
+
+/// What is known of one program.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Checked<'a> {
+    /// The program.
+    pub program: &'a Program,
+    /// What the kernel and the driver make of it, after the object's earlier programs.
+    pub assessment: Assessment,
+    /// What loads, but does not do on the card what it does on the host.
+    pub surprises: Vec<Finding>,
+}
+
+/// Checks each program of `object`.
+pub fn check<'a>(object: &'a ObjectFile, options: &Options) -> Vec<Checked<'a>> {
+    check_programs(object.programs(), options)
+}
+
+/// Checks programs that share their maps, as those of one object do.
+pub fn check_programs<'a>(programs: &'a [Program], options: &Options) -> Vec<Checked<'a>> {
+    let assessments = assess_together(programs, &options.profile, options.kernel);
+    programs.iter().zip(assessments).map(|(program, assessment)| Checked::new(program, assessment)).collect()
+}
+
+impl<'a> Checked<'a> {
+    pub(crate) fn new(program: &'a Program, assessment: Assessment) -> Self {
+        let mut surprises = surprises(program);
+        surprises.retain(|finding| finding.rule != Rule::NewerKernelRefuses || assessment.refusal.is_none());
+        Self { program, assessment, surprises }
+    }
+
+    /// Whether it loads and has nothing worse than warnings.
+    pub fn passes(&self) -> bool {
+        self.assessment.refusal.is_none() && self.findings().all(|finding| finding.rule.is_warning())
+    }
+
+    /// Every rule that it breaks. The verifier's refusal, if there is one, is in the assessment.
+    pub fn findings(&self) -> impl Iterator<Item = &Finding> {
+        self.assessment.findings.iter().chain(&self.surprises)
+    }
+
+    /// The words of the driver's image, unless something other than its length stops the driver.
+    pub fn words(&self) -> Option<u32> {
+        self.assessment.image_size().map(|size| size.words)
+    }
+}
+
+/// The other kernel that is modelled, if it accepts `program` although that of `assessment` does not.
+pub fn accepted_by(program: &Program, assessment: &Assessment) -> Option<Kernel> {
+    assessment.refusal.as_ref().filter(|refusal| !refusal.is_unsupported())?;
+    let other = if assessment.kernel == Kernel::Latest { Kernel::Linux6_12 } else { Kernel::Latest };
+    let mut options = verifier::Options::for_kernel(other);
+    // Linux 7.3 too takes the iterations of a counted loop at once.
+    options.summarize_loops = other == Kernel::Latest;
+    verify(program, &options).is_ok().then_some(other)
+}
