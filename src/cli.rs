@@ -5,6 +5,7 @@
 
 mod apply;
 mod asm;
+mod build;
 mod check;
 mod common;
 mod completions;
@@ -15,6 +16,7 @@ mod disasm;
 mod explain;
 mod jit;
 mod load;
+mod new;
 mod opt;
 mod replay;
 mod report;
@@ -28,14 +30,14 @@ mod zext;
 use std::process::ExitCode;
 
 use clap::error::{ContextKind, ContextValue};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-pub use crate::cli::common::output::{FileKind, require_kind, rewrite_file, update_file};
 use crate::cli::common::status::{Status, exit_code};
 use crate::cli::common::terminal::safe;
 
 const EXAMPLES: &str = "\
 Examples:
+  xdpfit new demo                          Start a project; then `cd demo && xdpfit build`
   xdpfit size                              Compare the built-in programs, with and without alu32
   xdpfit check prog.o                      Will the driver offload it, and how large is it then?
   xdpfit opt prog.o -o small.o             Rewrite it for the stock driver
@@ -44,6 +46,16 @@ Examples:
   xdpfit load --iface eth0                 Attach the built-in filter
 
 Exit status: 0 for success, 1 if a program fails the check, 2 for bad usage or an unreadable file.";
+
+/// How `--help` lists the subcommands.
+const GROUPS: &[(&str, &[&str])] = &[
+    ("Write and test a program", &["new", "build", "run"]),
+    ("Make it fit the card", &["check", "explain", "opt", "size", "rate"]),
+    ("Load and operate it", &["load", "unload", "status", "map"]),
+    ("Use the built-in filter", &["apply", "stats", "demo"]),
+    ("Work with microcode", &["jit", "asm", "disasm", "zext"]),
+    ("Other", &["completions"]),
+];
 
 /// An eBPF/XDP toolchain and offload optimizer for Netronome NFP SmartNICs.
 #[derive(Parser)]
@@ -57,19 +69,26 @@ struct Cli {
 #[derive(Subcommand)]
 #[command(defer = true)]
 enum Command {
+    /// Start a project whose program offloads as it stands, in Rust or C
+    New(new::Args),
+    /// Build a project's programs, with and without alu32
+    ///
+    /// It takes a project from `xdpfit new` or from aya's template, on stable Rust, and fetches the tools that are missing.
+    /// It compiles `*.bpf.c` files with clang. The objects go to target/xdpfit.
+    Build(build::Args),
     /// Compile to NFP microcode, and print its size
     Jit(jit::Args),
-    /// Run a program on the packets of a capture
+    /// Run a program on packets, and test the results
     Run(run::Args),
     /// Compare the size of programs under the Linux driver and under xdpfit's compiler
     Size(size::Args),
     /// Tell whether the Linux driver will offload a program, and how large it will make it
     Check(check::Args),
-    /// Explain a code of `check`, with a refused and a mended example
+    /// Explain a code of `check`, with a refused and a fixed example
     Explain(explain::Args),
     /// Rewrite an object so that the stock driver accepts it, in fewer words
     ///
-    /// The result is verified, and compared with the input in the interpreter. If something cannot be mended, nothing is
+    /// The result is verified, and compared with the input in the interpreter. If something cannot be fixed, nothing is
     /// written and the status is 1. A program that is only too long for the code store is still written, with status 1.
     Opt(opt::Args),
     /// Show which 32-bit results need their high half cleared
@@ -105,6 +124,8 @@ enum Command {
 
 fn dispatch(command: Command) -> anyhow::Result<Status> {
     match command {
+        Command::New(args) => new::main(args),
+        Command::Build(args) => build::main(args),
         Command::Run(args) => run::main(args),
         Command::Jit(args) => jit::main(args),
         Command::Size(args) => size::main(args),
@@ -126,8 +147,25 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
 
 /// Runs the command that the process's arguments give.
 pub fn main() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| with_safe_arguments(error).exit());
+    let cli = command_line().try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let cli = cli.unwrap_or_else(|error| with_safe_arguments(error).exit());
     exit_code(dispatch(cli.command).map_err(device::advise))
+}
+
+/// clap has one list of subcommands, so the groups are written into the help's template.
+fn command_line() -> clap::Command {
+    let command = Cli::command();
+    let (header, literal) = (command.get_styles().get_header(), command.get_styles().get_literal());
+    let mut template = "{about-with-newline}\n{usage-heading} {usage}\n".to_owned();
+    for (heading, names) in GROUPS {
+        template += &format!("\n{header}{heading}:{header:#}\n");
+        for subcommand in names.iter().filter_map(|name| command.find_subcommand(name)) {
+            let (name, about) = (subcommand.get_name(), subcommand.get_about().unwrap_or_default());
+            template += &format!("  {literal}{name:<13}{literal:#}{about}\n");
+        }
+    }
+    template += &format!("\n{header}Options:{header:#}\n{{options}}{{after-help}}");
+    command.help_template(template)
 }
 
 /// A usage error quotes arguments, and a shell's `*` can make one of any file's name.
@@ -140,4 +178,13 @@ fn with_safe_arguments(mut error: clap::Error) -> clap::Error {
         error.remove(ContextKind::Suggested);
     }
     error
+}
+
+#[test]
+fn the_help_lists_every_subcommand_with_its_summary() {
+    let help = command_line().render_help().to_string();
+    for subcommand in Cli::command().get_subcommands() {
+        let line = format!("\n  {:<13}{}\n", subcommand.get_name(), subcommand.get_about().unwrap());
+        assert_eq!(help.matches(&line).count(), 1, "{line} in {help}");
+    }
 }

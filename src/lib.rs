@@ -3,7 +3,9 @@
 //! This is the library under the `xdpfit` command. Everything starts from an [`ObjectFile`], and each module does one
 //! job with it. The crates below are re-exported, for the types that appear here and for finer control.
 
+pub mod build;
 pub mod capture;
+pub mod check;
 #[doc(hidden)]
 pub mod cli;
 mod object_file;

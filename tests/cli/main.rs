@@ -7,6 +7,7 @@ mod device;
 mod input;
 mod jit;
 mod opt;
+mod output;
 mod run;
 mod size;
 mod support;

@@ -14,7 +14,7 @@ use comfy_table::{CellAlignment, Table, presets};
 use serde::Serialize;
 use tempfile::TempPath;
 
-pub use super::overwrite::FileKind;
+pub(crate) use super::overwrite::FileKind;
 use super::overwrite::{self, Existing, FileId, Use};
 use super::terminal::{inert, safe};
 
@@ -53,21 +53,21 @@ pub(crate) fn table(
 
 /// Replaces the file at `path` with `bytes`, atomically.
 pub(crate) fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
-    write(path, bytes, Existing::UnusedOr(path))
+    write(path, bytes, Existing::Unused)
 }
 
 /// As [`write_file`], for a new version of the input `source`, which `path` may therefore be.
-pub fn rewrite_file(path: &Path, bytes: &[u8], source: &Path) -> Result<()> {
+pub(crate) fn rewrite_file(path: &Path, bytes: &[u8], source: &Path) -> Result<()> {
     write(path, bytes, Existing::UnusedOr(source))
 }
 
 /// As [`write_file`], for a file that is kept up to date. One that is there must be of this `kind`, and may be an input.
-pub fn update_file(path: &Path, bytes: &[u8], kind: &FileKind) -> Result<()> {
+pub(crate) fn update_file(path: &Path, bytes: &[u8], kind: &FileKind) -> Result<()> {
     write(path, bytes, Existing::OfKind(kind))
 }
 
 /// Refuses to go on if there is a file at `path` that is not of this `kind`. Call it before appending to one.
-pub fn require_kind(path: &Path, kind: &FileKind) -> Result<()> {
+pub(crate) fn require_kind(path: &Path, kind: &FileKind) -> Result<()> {
     let check = || match Destination::of(path)? {
         Destination::File(_) => Existing::OfKind(kind).check(path),
         _ => Existing::Unused.check(path),

@@ -62,7 +62,7 @@ pub(super) enum Existing<'a> {
 }
 
 /// A format whose files are updated: replaced by a fresh version, or added to.
-pub struct FileKind {
+pub(crate) struct FileKind {
     /// Such as "a baseline".
     pub(crate) name: &'static str,
     /// Whether a file with this text is one. Of a long file it is given the first 16 MiB.
