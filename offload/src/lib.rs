@@ -1,6 +1,6 @@
 //! BPF-to-BPF rewrites that get a program onto an NFP through the stock driver.
 
-mod equivalence;
+pub mod equivalence;
 mod faults;
 mod ir;
 mod legalize;
