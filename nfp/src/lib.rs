@@ -11,6 +11,7 @@ pub mod hazard;
 mod image;
 mod insn;
 pub mod profile;
+pub mod rate;
 pub mod sim;
 
 pub use hazard::{Hazard, Trust, Violation};

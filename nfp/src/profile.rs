@@ -53,6 +53,8 @@ pub struct Profile {
     pub adjust_head: HeadLimits,
     /// Which maps it can hold.
     pub maps: MapLimits,
+    /// What sets the card's packet rate.
+    pub rate: crate::rate::Card,
 }
 
 /// A routine in the firmware.
@@ -181,6 +183,7 @@ impl Default for Profile {
             capabilities: Capabilities::default(),
             adjust_head: HeadLimits::default(),
             maps: MapLimits::default(),
+            rate: crate::rate::Card::default(),
         }
     }
 }
@@ -291,6 +294,7 @@ impl Profile {
                 "`stack_size` must be a multiple of 64, and at most 1024: a context's share of local memory",
             ),
             (self.inline_mtu > 0x3fff, "`inline_mtu` must be below 16384"),
+            (self.rate.is_impossible(), "only the cycles in `rate` may be zero"),
             (head.max_offset > 0x1fff, "`adjust_head.max_offset` must be below 8192"),
             (
                 u64::from(head.min_offset)
