@@ -4,3 +4,4 @@ mod conformance;
 mod generated;
 mod rewrites;
 mod semantics;
+mod sizes;

@@ -1,6 +1,6 @@
 //! The corpus, against the kernel's recorded results and the driver's recorded images.
 
-use xdpfit_nfp::{Image, Profile, Trust};
+use xdpfit_nfp::{Image, Trust};
 use xdpfit_nfp_jit::{Options, Pass, ZeroExtension};
 use xdpfit_testkit::corpus::{self, Entry};
 use xdpfit_testkit::differential::simulate;
@@ -41,27 +41,12 @@ fn any_pass_can_be_left_out() {
 }
 
 #[test]
-fn no_image_is_near_the_drivers_in_size_or_has_more_commands() {
+fn no_image_has_more_commands_than_the_drivers() {
     for entry in v3_corpus() {
         let (case, theirs) = (entry.case(), Image::from_words(entry.driver().image));
         let ours = compile(&case.program, &Options::default()).unwrap().image;
-        let [size, limit] = [&ours, &theirs].map(|image| image.words().len());
-        assert!(
-            2 * size <= limit && size <= Profile::default().code_store,
-            "{}: {size} of {limit}",
-            entry.name
-        );
         let [ours, theirs] = [ours, theirs].map(|image| simulate(&case, &image, Trust::Inferred).unwrap().1);
         assert!(ours.commands <= theirs.commands, "{}: {ours:?} against {theirs:?}", entry.name);
-    }
-}
-
-#[test]
-fn alu32_is_recovered_from_older_bytecode() {
-    for entry in v3_corpus() {
-        let twin = Entry { cpu: "v2", ..entry.clone() };
-        let [v2, v3] = [&twin, &entry].map(|entry| words(&entry.program(), &Options::default()));
-        assert!(20 * v2.abs_diff(v3) <= v3, "{}: {v2} words against {v3}", entry.name);
     }
 }
 
