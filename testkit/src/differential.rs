@@ -1,14 +1,19 @@
 //! Runs a case on every engine, and finds the first that disagrees.
 
+pub mod c;
+
+use std::sync::LazyLock;
 use std::{fmt, panic};
 
 use xdpfit_bpf::{Helper, Insn, Program, Reg};
 use xdpfit_nfp::sim::Cost;
 use xdpfit_nfp::{Image, Profile, Simulator, Trust};
-use xdpfit_nfp_jit::{Options, Pass, ZeroExtension, compile};
+use xdpfit_nfp_jit::{Error, Options, Pass, ZeroExtension, compile};
 use xdpfit_verifier_sim::{Facts, Region, StackByte, marks, verify, verify_observed};
 use xdpfit_world::Room;
 
+use crate::corpus::{self, Entry};
+use crate::mutants::mutant;
 use crate::{Case, Outcome, skip};
 
 /// An engine's disagreement with the expected outcome.
@@ -45,7 +50,7 @@ fn blame<E: ToString>(engine: &str, symptom: Symptom) -> impl Fn(E) -> Discrepan
     move |error| Discrepancy { engine: engine.to_owned(), symptom, message: error.to_string() }
 }
 
-fn judge(engine: &str, outcome: Result<Outcome, String>, expected: &Outcome) -> Result<(), Discrepancy> {
+fn compare(engine: &str, outcome: Result<Outcome, String>, expected: &Outcome) -> Result<(), Discrepancy> {
     outcome.map_err(blame(engine, Symptom::Faults))?.check(expected).map_err(blame(engine, Symptom::Differs))
 }
 
@@ -64,12 +69,12 @@ pub fn simulate(case: &Case, image: &Image, trust: Trust) -> Result<(Outcome, Co
 
 /// Checks the interpreter, on the program as it is and with its zero-extensions made explicit.
 fn check_interpreter(case: &Case, expected: &Outcome) -> Result<Facts, Discrepancy> {
-    judge("the interpreter", case.interpret(Room::KERNEL), expected)?;
+    compare("the interpreter", case.interpret(Room::KERNEL), expected)?;
     let facts =
         verify(&case.program, &Default::default()).map_err(blame("the verifier", Symptom::Refuses))?;
     let program =
         marks(&case.program, &facts).patch(&case.program).map_err(blame("patching", Symptom::Refuses))?;
-    judge("the patched program", Case { program, ..case.clone() }.interpret(Room::KERNEL), expected)?;
+    compare("the patched program", Case { program, ..case.clone() }.interpret(Room::KERNEL), expected)?;
     Ok(facts)
 }
 
@@ -85,9 +90,37 @@ pub fn check(case: &Case, expected: &Outcome, seed: u64) -> Result<(), Discrepan
         let compiled = panic::catch_unwind(|| compile(&case.program, &facts, &Profile::default(), &options));
         let compiled = compiled.map_err(|_| blame(level, Symptom::Panics)("see standard error"))?;
         let image = compiled.map_err(blame(level, Symptom::Refuses))?.image;
-        judge(level, simulate(case, &image, Trust::Settled).map(|(outcome, _)| outcome), &expected)?;
+        compare(level, simulate(case, &image, Trust::Settled).map(|(outcome, _)| outcome), &expected)?;
     }
     Ok(())
+}
+
+/// Checks a mutant of a corpus program on that program's own input. Returns false if there is nothing to
+/// compare: it is invalid, reads bytes that it has not written, or does what no card can.
+pub fn check_mutant(seed: u64) -> Result<bool, Discrepancy> {
+    static ORIGINALS: LazyLock<Vec<Case>> = LazyLock::new(|| corpus::all().iter().map(Entry::case).collect());
+    let original = &ORIGINALS[seed as usize % ORIGINALS.len()];
+    let case = Case { program: mutant(&original.program, seed), ..original.clone() };
+    let Some(expected) = is_well_defined(&case.program).then(|| reference(&case)).flatten() else {
+        return Ok(false);
+    };
+    let facts =
+        verify(&case.program, &Default::default()).map_err(blame("the verifier", Symptom::Refuses))?;
+    let compiled = compile(&case.program, &facts, &Profile::default(), &Options::default());
+    // A card has less room around a packet than the kernel.
+    let on_card = case.interpret(Room::CARD).and_then(|outcome| outcome.check(&expected));
+    if matches!(compiled, Err(Error::Unsupported { .. })) || on_card.is_err() {
+        return Ok(false);
+    }
+    match check(&case, &expected, seed) {
+        // The kernel clears the bytes that a packet gains at its front, and a card does not.
+        Err(found) if found.symptom == Symptom::Faults && grows_packet(&case, &expected) => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+fn grows_packet(case: &Case, outcome: &Outcome) -> bool {
+    case.packets.iter().zip(&outcome.packets).any(|(before, after)| after.data.len() > before.len())
 }
 
 /// The options for `seed`, and the flags of `xdpfit jit` that give them.

@@ -1,6 +1,6 @@
 //! A short run of what `cargo xtask differential` does at length.
 
-use xdpfit_testkit::differential::{check, reference, shrunk_report};
+use xdpfit_testkit::differential::{c, check, reference, shrunk_report};
 use xdpfit_testkit::{Features, generate, skip};
 
 #[test]
@@ -18,4 +18,16 @@ fn every_engine_agrees_on_generated_programs() {
         compared += 1;
     }
     assert!(compared >= 245, "only {compared} programs were valid");
+}
+
+#[test]
+fn opt_and_jit_keep_the_behaviour_of_c_programs() {
+    if skip::without_tool(c::CLANG) || skip::without_tool("python3") {
+        return;
+    }
+    let compare = |seed| {
+        c::check(seed).unwrap_or_else(|found| panic!("seed {seed}: {found}\n{}", c::write(seed).source))
+    };
+    let compared = (0..15).filter(|&seed| compare(seed)).count();
+    assert!(compared >= 10, "only {compared} programs were valid");
 }

@@ -1,19 +1,28 @@
-//! `cargo xtask differential`: the kernel, the interpreter and the compiler on many generated programs.
+//! `cargo xtask differential`: the kernel, the interpreter and the compiler on many generated programs,
+//! C programs and mutants of the corpus.
 
 use std::fs;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use xdpfit_testkit::differential::{check, reference, shrunk_report};
+use xdpfit_testkit::differential::{Discrepancy, c, check, check_mutant, reference, shrunk_report};
 use xdpfit_testkit::{Case, Features, generate, root, skip};
 use xdpfit_verifier_sim::verify;
+
+use crate::setup;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// How many programs to compare
     #[arg(long, default_value_t = 100_000)]
     programs: u64,
+    /// How many C programs to take through clang, `opt` and `jit` [default: a fiftieth of --programs]
+    #[arg(long)]
+    c_programs: Option<u64>,
+    /// How many mutants of the corpus to compile [default: a fifth of --programs]
+    #[arg(long)]
+    mutants: Option<u64>,
     /// The seed of the first
     #[arg(long, default_value_t = 0)]
     first: u64,
@@ -27,6 +36,27 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: Args) -> Result<()> {
     ensure!(skip::is_root(), "asking the kernel takes root");
+    setup::install(setup::CLANG_PACKAGES)?;
+    generated(&args)?;
+    compare("mutants", args.first, args.mutants.unwrap_or(args.programs / 5), check_mutant)?;
+    compare("C programs", args.first, args.c_programs.unwrap_or(args.programs / 50), c::check)
+}
+
+/// Runs `check` on each seed. It says whether there was anything to compare.
+fn compare(what: &str, first: u64, count: u64, check: fn(u64) -> Result<bool, Discrepancy>) -> Result<()> {
+    let results: Vec<_> = (first..first + count)
+        .into_par_iter()
+        .map(|seed| check(seed).inspect_err(|discrepancy| println!("{what}, seed {seed}: {discrepancy}")))
+        .collect();
+    let [agreed, invalid] =
+        [true, false].map(|kind| results.iter().filter(|&result| *result == Ok(kind)).count());
+    let failed = results.len() - agreed - invalid;
+    println!("{agreed} {what} agree on every engine, and {failed} do not; {invalid} were refused");
+    ensure!(failed == 0, "some {what} differ");
+    Ok(())
+}
+
+fn generated(args: &Args) -> Result<()> {
     let folder = root().join("target/differential");
     fs::create_dir_all(&folder)?;
     let features = Features { statements: args.statements, ..Features::JIT };

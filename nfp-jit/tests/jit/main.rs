@@ -3,6 +3,7 @@
 mod corpus;
 mod files;
 mod limits;
+mod mutants;
 mod tangles;
 
 use xdpfit_bpf::Program;
