@@ -23,6 +23,7 @@ mod mir;
 mod opt;
 mod options;
 mod pipeline;
+mod pointers;
 mod select;
 mod sink;
 #[cfg(test)]

@@ -11,7 +11,9 @@ use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
 use crate::opt::{addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
 use crate::select::Costs;
-use crate::{Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, select, sink};
+use crate::{
+    Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, pointers, select, sink,
+};
 
 /// How often the passes that uncover work for each other may repeat.
 const MAX_ROUNDS: usize = 4;
@@ -114,7 +116,9 @@ fn lift_to_ssa(
     let needs_ranges =
         options.runs(Pass::Simplify) && program.code.iter().any(|(_, insn)| compares_signed(insn));
     let ranges = needs_ranges.then(|| Ranges::new(program, facts));
+    let layout = pointers::analyse(program, facts);
     let mut lifted = lift::run(&lift::Request {
+        layout: layout.clone().unwrap_or_default(),
         program,
         facts,
         profile,
@@ -123,6 +127,8 @@ fn lift_to_ssa(
         promote_stack: options.runs(Pass::Stack),
         observe: options.locate_registers,
     })?;
+    // What the card cannot do at all is the more useful refusal, so that comes first.
+    layout?;
     let observations = promote::run(&mut lifted.graph, lifted.variable_count);
     let tracker = Tracker::new(&lifted.graph, observations, &lifted.origins);
     sweep::run(&mut lifted.graph, Keep::Instructions);

@@ -2,7 +2,7 @@
 //!
 //! Programs are valid by construction. Between any two statements, every register holds a defined
 //! scalar unless an enclosing statement has reserved it for a pointer or a loop counter, and the same
-//! windows of the stack hold scalars. No pointer's value, random number or fresh headroom reaches a
+//! windows of the stack hold scalars. No pointer's address, random number or fresh headroom reaches a
 //! result. The registers start from packet bytes, so that little folds away, and end up in the packet.
 
 macro_rules! emit {
@@ -18,6 +18,7 @@ mod frame;
 mod helpers;
 mod inputs;
 mod memory;
+mod pointers;
 
 use fastrand::Rng;
 use xdpfit_bpf::ProgramKind;
@@ -55,12 +56,14 @@ pub struct Features {
     pub rodata: bool,
     /// A TC verdict that is not a constant.
     pub variable_tc_verdict: bool,
+    /// Pointers used as numbers, wherever the result does not depend on their addresses.
+    pub pointers_as_numbers: bool,
     /// What no card can do: stores to map values and global data, and every atomic operation on them.
     pub host_only: bool,
 }
 
 impl Features {
-    /// What the driver accepts, apart from the odd program that trips over one of its quirks. Some of
+    /// What the driver accepts, apart from the odd program that meets one of its quirks. Some of
     /// these it translates wrongly.
     pub const DRIVER: Self = Self {
         statements: 24,
@@ -76,10 +79,11 @@ impl Features {
         stack_atomics: false,
         rodata: false,
         variable_tc_verdict: false,
+        pointers_as_numbers: false,
         host_only: false,
     };
 
-    /// What `opt` mends without `--port`.
+    /// What `opt` fixes without `--port`.
     pub const MENDABLE: Self = Self {
         cpu_v4: true,
         any_arithmetic: true,
@@ -97,6 +101,7 @@ impl Features {
         stack_atomics: true,
         rodata: true,
         variable_tc_verdict: true,
+        pointers_as_numbers: true,
         ..Self::MENDABLE
     };
 
@@ -112,7 +117,7 @@ pub fn generate(seed: u64, features: Features) -> Case {
         features,
         kind,
         key_size: [4, 4, 6, 8, 12][rng.usize(..5)],
-        menu: menu(&mut rng),
+        menu: menu(&mut rng, features),
         frame: Frame::default(),
         callees: Vec::new(),
         labels: 0,
@@ -174,11 +179,18 @@ const STATEMENTS: [(usize, Statement); 23] = [
     (2, Generator::other_helper),
 ];
 
+const POINTER_STATEMENTS: [(usize, Statement); 3] = [
+    (1, Generator::compare_objects),
+    (1, Generator::measure_object),
+    (1, Generator::measure_across_adjustment),
+];
+
 /// Each program favours some kinds of statement and lacks others, which makes dense runs of each likely.
-fn menu(rng: &mut Rng) -> Vec<Statement> {
+fn menu(rng: &mut Rng, features: Features) -> Vec<Statement> {
     // This one always fits.
     let mut menu: Vec<Statement> = vec![Generator::alu];
-    for (weight, statement) in STATEMENTS {
+    let optional = features.pointers_as_numbers.then_some(POINTER_STATEMENTS);
+    for (weight, statement) in STATEMENTS.into_iter().chain(optional.into_iter().flatten()) {
         menu.extend(std::iter::repeat_n(statement, weight * [0, 1, 1, 2, 4][rng.usize(..5)]));
     }
     menu

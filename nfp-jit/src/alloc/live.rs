@@ -1,16 +1,13 @@
 //! When each value is live, as spans of one numbering of the program.
-//!
-//! From each use, a search goes back through predecessors to the definition, so the work is the size of
-//! the answer.
 
 use std::ops::Range;
 
-use cranelift_entity::SecondaryMap;
+use cranelift_entity::{EntityRef, SecondaryMap};
 use smallvec::SmallVec;
 
 use crate::analysis::Flow;
 use crate::ir::{Block, Value, table};
-use crate::mir::Program;
+use crate::mir::{BlockData, Program};
 
 /// The time of one instruction. It reads most inputs, may write its first result, reads the remaining
 /// inputs or clobbers, and writes its results.
@@ -97,49 +94,58 @@ pub(crate) struct Liveness {
 impl Liveness {
     pub(super) fn new(program: &Program, flow: &Flow) -> Self {
         let mut liveness = Self { blocks: table(program.blocks.len()), lives: table(program.value_count()) };
-        let mut definitions: SecondaryMap<Value, Option<(Block, u32)>> = table(liveness.value_count());
-        let mut uses: Vec<(Value, Block, u32)> = Vec::new();
         let mut start = 0;
         for &block in flow.order() {
-            let data = &program.blocks[block];
-            let end = start + Moment::STEPS * (data.body.len() as u32 + 2);
+            let end = start + Moment::STEPS * (program.blocks[block].body.len() as u32 + 2);
             liveness.blocks[block] = (start, end);
-            data.params.iter().for_each(|&param| definitions[param] = Some((block, start)));
-            for (index, inst) in data.body.iter().enumerate() {
-                let moment = liveness.moment(block, index);
-                for (at, input) in inst.inputs.iter().enumerate() {
-                    let time = if inst.reads_late(at) { moment.late_input() } else { moment.input() };
-                    uses.extend(input.value().map(|value| (value, block, time)));
-                }
-                for (at, &result) in inst.results.iter().enumerate() {
-                    let time =
-                        if at == 0 && inst.reads_late(1) { moment.early_result() } else { moment.result() };
-                    definitions[result] = Some((block, time));
-                    liveness.lives[result].add(time..moment.result() + 1);
-                }
-            }
-            data.params.iter().for_each(|&param| liveness.lives[param].add(start..start + 1));
-            let time = liveness.moment(block, data.body.len()).input();
-            uses.extend(data.end.values().into_iter().map(|value| (value, block, time)));
             start = end;
         }
-
-        uses.sort_by_key(|&(value, ..)| value);
-        // The value for which each block's predecessors have been searched.
-        let mut searched: SecondaryMap<Block, Option<Value>> = table(program.blocks.len());
-        let mut pending = Vec::new();
-        for (value, block, time) in uses {
-            pending.push((block, time + 1));
-            while let Some((block, end)) = pending.pop() {
-                let defined = definitions[value].filter(|&(home, _)| home == block).map(|(_, time)| time);
-                liveness.lives[value].add(defined.unwrap_or(liveness.blocks[block].0)..end);
-                if defined.is_none() && searched[block].replace(value) != Some(value) {
-                    pending
-                        .extend(flow.predecessors(block).iter().map(|&from| (from, liveness.blocks[from].1)));
-                }
+        let at_edges = xdpfit_flow::Liveness::new(flow, |block, accesses| {
+            let data = &program.blocks[block];
+            data.params.iter().for_each(|param| accesses.write(param.index()));
+            for inst in &data.body {
+                inst.values().for_each(|value| accesses.read(value.index()));
+                inst.results.iter().for_each(|result| accesses.write(result.index()));
             }
+            data.end.values().into_iter().for_each(|value| accesses.read(value.index()));
+        });
+        let mut defined_at = table(liveness.value_count());
+        for &block in flow.order() {
+            liveness.add_block(block, &program.blocks[block], at_edges.live_out(block), &mut defined_at);
         }
         liveness
+    }
+
+    /// Adds the spans within one block. Blocks come in order, so any earlier definition is before its start.
+    fn add_block(
+        &mut self,
+        block: Block,
+        data: &BlockData,
+        live_out: impl Iterator<Item = usize>,
+        defined_at: &mut SecondaryMap<Value, u32>,
+    ) {
+        let (start, end) = self.blocks[block];
+        // Each value that is touched, with the time until which that keeps it.
+        let mut kept: Vec<(Value, u32)> = data.params.iter().map(|&param| (param, start + 1)).collect();
+        data.params.iter().for_each(|&param| defined_at[param] = start);
+        for (index, inst) in data.body.iter().enumerate() {
+            let moment = self.moment(block, index);
+            for (at, input) in inst.inputs.iter().enumerate() {
+                let time = if inst.reads_late(at) { moment.late_input() } else { moment.input() };
+                kept.extend(input.value().map(|value| (value, time + 1)));
+            }
+            for (at, &result) in inst.results.iter().enumerate() {
+                let is_early = at == 0 && inst.reads_late(1);
+                defined_at[result] = if is_early { moment.early_result() } else { moment.result() };
+                kept.push((result, moment.result() + 1));
+            }
+        }
+        let last = self.moment(block, data.body.len()).input();
+        kept.extend(data.end.values().into_iter().map(|value| (value, last + 1)));
+        kept.extend(live_out.map(|index| (Value::new(index), end)));
+        for (value, until) in kept {
+            self.lives[value].add(defined_at[value].max(start)..until);
+        }
     }
 
     /// The time of a block's instruction, or of its end.

@@ -19,9 +19,10 @@ impl Lifter<'_> {
         }
         // The firmware's value pointers are not flat: an offset must not carry into the high word.
         let is_value = |reg: Reg| self.facts().kinds(reg) == Kinds::MAP_VALUE;
-        let result = match (op, is_value(dst), src.reg().is_some_and(is_value)) {
-            (AluOp::Add | AluOp::Sub, true, false) => [self.narrow(op, a[0], b[0]), a[1]],
-            (AluOp::Add, false, true) => [self.narrow(op, a[0], b[0]), b[1]],
+        let is_moved = is_value(dst) && src.reg().is_none_or(|reg| !self.facts().kinds(reg).may_be_pointer());
+        let result = match op {
+            AluOp::Add | AluOp::Sub if is_moved => [self.narrow(op, a[0], b[0]), a[1]],
+            AluOp::Add if src.reg().is_some_and(is_value) => [self.narrow(op, a[0], b[0]), b[1]],
             _ => self.wide(op, a, b),
         };
         self.write(dst, result);

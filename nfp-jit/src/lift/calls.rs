@@ -9,6 +9,7 @@ use std::mem::discriminant;
 
 use cranelift_entity::EntityRef;
 use xdpfit_bpf::{Insn, Program, Reg, Slot};
+use xdpfit_flow::Flow;
 use xdpfit_verifier_sim::{Facts, Region};
 
 use super::Lifter;
@@ -42,8 +43,10 @@ impl CallPlan {
             code(function)
                 .filter_map(|(_, insn)| if let Insn::Call { target } = insn { Some(target) } else { None })
         };
-        let mut callees_first = Vec::new();
-        postorder(Slot(0), &|function| callees(function).collect(), &mut callees_first);
+        let start_of = |index: usize| program.functions[index].slots.start;
+        let edges = |index| callees(start_of(index)).map(|callee| program.function_index(callee));
+        let call_graph = Flow::new((0..program.functions.len()).map(edges));
+        let callees_first: Vec<Slot> = call_graph.order().iter().rev().copied().map(start_of).collect();
 
         // One copy can serve all callers only if they all make it touch the same kinds of memory.
         let mut is_uniform: BTreeMap<Slot, bool> = BTreeMap::new();
@@ -74,14 +77,6 @@ impl CallPlan {
 
     pub(super) fn stack_words(&self) -> usize {
         self.functions.values().map(|plan| plan.top as usize / 4).max().unwrap_or(0)
-    }
-}
-
-/// The verifier limits the depth of calls, and so of this recursion.
-fn postorder(function: Slot, callees: &dyn Fn(Slot) -> Vec<Slot>, order: &mut Vec<Slot>) {
-    if !order.contains(&function) {
-        callees(function).into_iter().for_each(|callee| postorder(callee, callees, order));
-        order.push(function);
     }
 }
 

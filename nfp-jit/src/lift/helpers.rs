@@ -1,10 +1,13 @@
 //! Helper calls: those that the firmware runs, and those that are done in line.
 
 use cranelift_entity::EntityRef;
-use xdpfit_bpf::{Helper as BpfHelper, Insn, MapKind, Program, Reg};
+use xdpfit_bpf::helper::CardFeature;
+use xdpfit_bpf::{Helper as BpfHelper, Insn, OnCard, Program, Reg, Slot};
+use xdpfit_flow::{Direction, Flow};
 use xdpfit_nfp::abi::{self, PointerKind};
 use xdpfit_verifier_sim::Facts;
 
+use super::addresses::Object;
 use super::maps::MAX_ARGUMENT_BYTES;
 use super::memory::Pointee;
 use super::stack::StackAddress;
@@ -19,19 +22,21 @@ const SHORT_RECORD: u32 = 64;
 /// Whether every call of `bpf_xdp_adjust_head` surely finds the packet where it arrived.
 pub(super) fn adjusts_head_at_most_once(program: &Program, facts: &Facts) -> bool {
     let adjusts = Insn::CallHelper { helper: BpfHelper::XDP_ADJUST_HEAD };
-    let calls: Vec<_> =
-        program.code.iter().filter(|&(slot, insn)| insn == adjusts && facts.joined(slot).is_some()).collect();
-    let mut pending: Vec<_> = calls.iter().map(|&(slot, insn)| slot.after(insn)).collect();
-    let mut seen = vec![false; program.code.len()];
-    while let Some(slot) = pending.pop() {
-        let Some(insn) = program.code.get(slot).filter(|_| !std::mem::replace(&mut seen[slot.index()], true))
-        else {
-            continue;
-        };
-        pending.extend(insn.target().into_iter().chain(insn.falls_through().then(|| slot.after(insn))));
-    }
+    let is_call = |&(slot, insn): &(Slot, Insn)| insn == adjusts && facts.joined(slot).is_some();
+    let calls: Vec<usize> = program.code.iter().filter(is_call).map(|(slot, _)| slot.index()).collect();
+    let successors = |slot: Slot| {
+        let insn = program.code.get(slot);
+        let next = insn.filter(|insn| insn.falls_through()).map(|insn| slot.after(insn));
+        let both = insn.and_then(Insn::target).into_iter().chain(next);
+        both.map(Slot::index).filter(|&index| index < program.code.len())
+    };
+    let flow = Flow::new((0..program.code.end().0).map(Slot).map(successors));
+    let mut is_later = vec![false; program.code.len()];
+    flow.search(Direction::Forward, calls.iter().copied(), |index| {
+        !std::mem::replace(&mut is_later[index], true)
+    });
     // What follows a call in a function is not followed back into its callers.
-    calls.iter().all(|&(slot, _)| !seen[slot.index()] && program.function_index(slot) == 0)
+    calls.iter().all(|&call| !is_later[call] && program.function_index(Slot(call as u32)) == 0)
 }
 
 impl Lifter<'_> {
@@ -39,21 +44,21 @@ impl Lifter<'_> {
         let capabilities = self.request.profile.capabilities;
         let name =
             helper.name().map_or_else(|| format!("helper {}", helper.0), |name| format!("`bpf_{name}`"));
-        match helper {
-            BpfHelper::MAP_LOOKUP_ELEM => self.map_helper(|key_bytes, _| Helper::Lookup { key_bytes }),
-            BpfHelper::MAP_UPDATE_ELEM => {
+        match helper.card_feature() {
+            Some(CardFeature::Lookup) => self.map_helper(|key_bytes, _| Helper::Lookup { key_bytes }),
+            Some(CardFeature::Update) => {
                 self.map_helper(|key_bytes, value_bytes| Helper::Update { key_bytes, value_bytes })
             }
-            BpfHelper::MAP_DELETE_ELEM => self.map_helper(|key_bytes, _| Helper::Delete { key_bytes }),
-            BpfHelper::PERF_EVENT_OUTPUT => self.event_output(),
-            BpfHelper::GET_PRANDOM_U32 => self.require(capabilities.prandom, name).map(|()| {
+            Some(CardFeature::Delete) => self.map_helper(|key_bytes, _| Helper::Delete { key_bytes }),
+            Some(CardFeature::EventOutput) => self.event_output(),
+            Some(CardFeature::Random) => self.require(capabilities.prandom, name).map(|()| {
                 let number = [self.out.add(Op::Random, &[]), self.out.constant(0)];
                 self.write(Reg::R0, number);
             }),
-            BpfHelper::XDP_ADJUST_HEAD => {
+            Some(CardFeature::AdjustHead) => {
                 self.require(capabilities.adjust_head, name).map(|()| self.resize(Self::adjust_head))
             }
-            BpfHelper::XDP_ADJUST_TAIL => {
+            Some(CardFeature::AdjustTail) => {
                 self.require(capabilities.adjust_tail, name).map(|()| self.resize(Self::adjust_tail))
             }
             _ => self.require(false, name),
@@ -85,7 +90,7 @@ impl Lifter<'_> {
         if self
             .maps_in(Reg::R2)?
             .iter()
-            .any(|map| self.request.program.maps[map.index()].kind != MapKind::PERF_EVENT_ARRAY)
+            .any(|map| self.request.program.maps[map.index()].kind.on_card() != OnCard::OnHost)
         {
             return Err(self.unsupported("an event for a map that is no perf event array"));
         }
@@ -115,7 +120,8 @@ impl Lifter<'_> {
             (Some(address), _) => Ok((PointerKind::Stack, [self.local_address(address, size), zero], 0)),
             (_, Pointee::Packet) => {
                 let start = self.out.add(Op::Vector(VECTOR_DATA), &[]);
-                Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, pointer[0]]), zero], 0))
+                let offset = self.offset_in(Object::Packet, Reg::R4);
+                Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, offset]), zero], 0))
             }
             (_, Pointee::MapValue { .. }) => {
                 self.check_not_counter(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer, 0))
@@ -172,6 +178,7 @@ impl Lifter<'_> {
         let growth = self.out.add(Op::Sub, &[zero, delta]);
         self.refuse_if_too_short(growth, refused);
         self.out.add(Op::AddToVector(VECTOR_DATA), &[delta]);
+        self.move_packet_start(delta);
         growth
     }
 

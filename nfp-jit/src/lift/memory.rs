@@ -4,8 +4,9 @@ use xdpfit_bpf::{AtomicOp, MapId, ProgramKind, Reg, Size, Width};
 use xdpfit_nfp::abi;
 use xdpfit_verifier_sim::{Region, Target};
 
+use super::Lifter;
+use super::addresses::Object;
 use super::stack::StackAddress;
-use super::{Lifter, Tag};
 use crate::Error;
 use crate::ir::{Block, Fields, Node, Op, Pair, Space, Value};
 
@@ -99,7 +100,8 @@ impl Lifter<'_> {
         // The verifier aligns loads and stores, pointer and offset together, but not a helper's buffers.
         let is_helper = matches!(self.request.program.code[self.slot], xdpfit_bpf::Insn::CallHelper { .. });
         let is_aligned = !is_helper || 1 << alignment.min(2) >= bytes.next_power_of_two();
-        Ok(Some(StackAddress { pointer: self.read(reg)[0], offset, first, last, is_aligned }))
+        let pointer = self.offset_in(Object::Frame(self.slot), reg);
+        Ok(Some(StackAddress { pointer, offset, first, last, is_aligned }))
     }
 
     /// One to four bytes at `offset` from `base`, zero-extended.
@@ -107,12 +109,15 @@ impl Lifter<'_> {
         if let Some(address) = self.stack_address(base, offset, bytes)? {
             return Ok(self.stack_load(address, bytes));
         }
-        let pointer = self.read(base);
         let load = |space| Op::Load { space, offset, bytes: bytes as u8 };
         match self.pointee(base)? {
-            Pointee::Packet => Ok(self.out.add(load(Space::Packet), &pointer[..1])),
+            Pointee::Packet => {
+                let address = self.offset_in(Object::Packet, base);
+                Ok(self.out.add(load(Space::Packet), &[address]))
+            }
             Pointee::MapValue { position } => {
                 self.check_not_counter(base, offset, bytes)?;
+                let pointer = self.read(base);
                 Ok(self.out.add(load(Space::MapValue { position }), &pointer))
             }
             Pointee::Constants { first, last, stride, .. }
@@ -129,7 +134,8 @@ impl Lifter<'_> {
                     (0..bytes).fold(0, |number, index| number | u32::from(byte(index)) << (8 * index))
                 };
                 let entries: Vec<u32> = (first..=last).step_by(stride as usize).map(entry).collect();
-                let distance = self.out.offset(pointer[0], (first as u32).wrapping_neg());
+                let position = self.offset_in(Object::Constants(map), base);
+                let distance = self.out.offset(position, (first as u32).wrapping_neg());
                 let index = self.out.fields(Fields::of(distance).shift_right(stride.ilog2()));
                 Ok(self.table_entry(&entries, index))
             }
@@ -189,7 +195,7 @@ impl Lifter<'_> {
                     self.out.fields(Fields::of(length).and(size.truncate(u64::MAX) as u32))
                 }
                 (kind, field, _) => {
-                    let pointer = self.packet_pointer(kind, field)?;
+                    let pointer = self.context_pointer(kind, field)?;
                     self.write(dst, pointer);
                     return Ok(());
                 }
@@ -206,14 +212,14 @@ impl Lifter<'_> {
     }
 
     /// The card gives a program no metadata, so that starts where the packet does.
-    fn packet_pointer(&mut self, kind: ProgramKind, field: i64) -> Result<Pair, Error> {
-        let start = self.pointer(Tag::Packet, 0);
+    fn context_pointer(&mut self, kind: ProgramKind, field: i64) -> Result<Pair, Error> {
         match (kind, field) {
             (ProgramKind::Xdp, XDP_DATA | XDP_DATA_META) | (ProgramKind::Tc, SKB_DATA | SKB_DATA_META) => {
-                Ok(start)
+                Ok(self.packet_pointer(None))
             }
             (ProgramKind::Xdp, XDP_DATA_END) | (ProgramKind::Tc, SKB_DATA_END) => {
-                Ok([self.packet_length(), start[1]])
+                let length = self.packet_length();
+                Ok(self.packet_pointer(Some(length)))
             }
             _ => Err(self.unsupported(format!(
                 "the context's field at offset {field}, which the firmware does not supply"
@@ -238,7 +244,7 @@ impl Lifter<'_> {
             }
             match (self.pointee(base)?, self.request.program.kind) {
                 (Pointee::Packet, _) => {
-                    let [address, _] = self.read(base);
+                    let address = self.offset_in(Object::Packet, base);
                     self.out.add(Op::Store { offset, bytes: bytes as u8 }, &[address, value[half]]);
                 }
                 (Pointee::Context(start), ProgramKind::Xdp)

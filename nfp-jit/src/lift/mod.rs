@@ -1,9 +1,17 @@
 //! Translates verified BPF into the IR, one instruction at a time and with no attempt to be clever.
 //!
 //! Each half of a register, and each word of the stack, is a variable. The verifier's facts say which
-//! instructions can run and which memory each access touches. Pointers are numbers whose high word
-//! names their region and whose low word is an offset, so the packet starts at 0 and ends at its length.
+//! instructions can run and which memory each access touches. Pointers become the numbers that
+//! `addresses.rs` gives them.
+//!
+//! ```text
+//! r2 = *(u32 *)(r1 + 4)       set r2.low, length
+//!                       =>    set r2.high, PACKET
+//! r3 += r4                    set r3.low, add(r3.low, r4.low)
+//!                             set r3.high, add_high(r3.low, r3.high, r4.low, r4.high)
+//! ```
 
+mod addresses;
 mod alu;
 mod calls;
 mod helpers;
@@ -19,11 +27,13 @@ use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Insn, Operand, Program, ProgramKind, Reg, Size, Slot, Width};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp::abi::{self, ExitCode};
-use xdpfit_verifier_sim::{Context, Facts, Kinds, Marks, Ranges, Region, SlotFacts};
+use xdpfit_verifier_sim::{Context, Facts, Kinds, Marks, Ranges, SlotFacts};
 
 use crate::ir::{Block, Cursor, ENTRY, End, Fields, Graph, Op, Pair, Site, Value, Variable};
 use crate::opt::promote::OBSERVED;
+use crate::pointers::Layout;
 use crate::{Error, MAX_EXPANDED_INSNS};
+use addresses::Object;
 use calls::{CallPlan, Subroutine};
 pub(crate) use maps::Obligations;
 
@@ -37,20 +47,11 @@ const fn vector_word(register: xdpfit_nfp::Reg) -> u8 {
     word
 }
 
-/// The high word of each kind of pointer. Those to map values are the firmware's own.
-#[derive(Clone, Copy)]
-enum Tag {
-    Packet = 1,
-    Stack,
-    Context,
-    Map,
-    Constants,
-}
-
 pub(crate) struct Request<'a> {
     pub(crate) program: &'a Program,
     pub(crate) facts: &'a Facts,
     pub(crate) profile: &'a Profile,
+    pub(crate) layout: Layout,
     /// With none, every 32-bit definition is zero-extended.
     pub(crate) marks: Option<&'a Marks>,
     /// With these, 64-bit comparisons of small numbers become 32-bit ones.
@@ -108,9 +109,10 @@ pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
 /// About how many values an instruction becomes.
 const VALUES_PER_INSN: usize = 8;
 
-/// The variables of R0 to R9 come first, then the packet's length, then the words of the stack.
+/// The variables of R0 to R9 come first, then the packet's length and address, then the words of the stack.
 const LENGTH_VARIABLE: usize = OBSERVED;
-const FIRST_STACK_VARIABLE: usize = LENGTH_VARIABLE + 1;
+const START_VARIABLE: usize = LENGTH_VARIABLE + 1;
+const FIRST_STACK_VARIABLE: usize = START_VARIABLE + 1;
 
 struct Lifter<'a> {
     request: &'a Request<'a>,
@@ -135,7 +137,8 @@ impl<'a> Lifter<'a> {
         let word = self.out.add(Op::Vector(VECTOR_LENGTH), &[]);
         let length = self.out.fields(Fields::of(word).and(abi::PACKET_LENGTH_MASK));
         self.set(Variable::new(LENGTH_VARIABLE), length);
-        let context = self.pointer(Tag::Context, 0);
+        self.place_packet();
+        let context = self.pointer(Object::Context, 0);
         self.write(Reg::R1, context);
         self.function(Slot(0), Some(Context::ENTRY))?;
         self.finish_subroutines();
@@ -236,12 +239,11 @@ impl<'a> Lifter<'a> {
                 self.write(dst, value);
             }
             Insn::LoadMap { dst, map } => {
-                let map =
-                    self.pointer(Tag::Map, abi::map_number(&self.request.program.maps, map).unwrap_or(0));
+                let map = self.pointer(Object::Map(map), 0);
                 self.write(dst, map);
             }
-            Insn::LoadMapValue { dst, offset, .. } => {
-                let address = self.pointer(Tag::Constants, offset);
+            Insn::LoadMapValue { dst, map, offset } => {
+                let address = self.pointer(Object::Constants(map), offset);
                 self.write(dst, address);
             }
             Insn::Load { size, signed, dst, base, offset } => self.load(size, signed, dst, base, offset)?,
@@ -300,38 +302,18 @@ impl<'a> Lifter<'a> {
         self.get(Variable::new(LENGTH_VARIABLE))
     }
 
-    fn pointer(&mut self, tag: Tag, offset: u32) -> Pair {
-        [offset, tag as u32].map(|number| self.out.constant(number))
-    }
-
     fn read_whole(&mut self, reg: Reg) -> Pair {
         [0, 1].map(|half| self.get(Variable::new(2 * reg.index() + half)))
     }
 
-    /// An operand of the instruction at hand. Where the verifier has kept a pointer near its region, its
-    /// high word is known, and whatever carries went into that are dead.
+    /// An operand of the instruction at hand.
     fn read(&mut self, reg: Reg) -> Pair {
         if reg == Reg::R10 {
-            return self.pointer(
-                Tag::Stack,
-                self.plan.frame_top(self.request.program.function_at(self.slot).slots.start),
-            );
+            let function = self.request.program.function_at(self.slot).slots.start;
+            return self.pointer(Object::Frame(function), self.plan.frame_top(function));
         }
         let [low, high] = self.read_whole(reg);
-        let fits = |first: i64, last: i64| first >= 0 && last <= i64::from(i32::MAX);
-        let mut targets = self.facts().targets(reg).peekable();
-        let is_near = targets.peek().is_some()
-            && targets.all(|target| match target.region {
-                Region::Stack { function, .. } => {
-                    fits(target.min.saturating_add(self.plan.frame_top(function).into()), target.max)
-                }
-                _ => fits(target.min, target.max),
-            });
-        match self.facts().kinds(reg) {
-            Kinds::PACKET if is_near => [low, self.out.constant(Tag::Packet as u32)],
-            Kinds::STACK if is_near => [low, self.out.constant(Tag::Stack as u32)],
-            _ => [low, high],
-        }
+        [low, self.known_high_word(reg).unwrap_or(high)]
     }
 
     fn operand(&mut self, operand: Operand) -> Pair {

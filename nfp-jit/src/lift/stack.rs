@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use cranelift_entity::EntityRef;
 
-use super::{FIRST_STACK_VARIABLE, LENGTH_VARIABLE, Lifter};
+use super::{FIRST_STACK_VARIABLE, Lifter};
 use crate::ir::{Fields, Graph, Node, Op, Value, Variable};
 
 /// With more stack words than this in local memory, values might find no room beside them.
@@ -137,7 +137,7 @@ impl Lifter<'_> {
         graph.replace(*displacement, distance);
 
         let place = |variable: Variable| {
-            let word = variable.index().checked_sub(LENGTH_VARIABLE + 1)? as u32;
+            let word = variable.index().checked_sub(FIRST_STACK_VARIABLE)? as u32;
             addressed.contains(&word).then(|| *key_words + (word - words.start) as u16)
         };
         for data in graph.blocks.values_mut().filter(|_| !words.is_empty()) {

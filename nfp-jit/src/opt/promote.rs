@@ -3,12 +3,18 @@
 //! Blocks are visited in reverse postorder, each starting from what its predecessors left in the
 //! variables that are live. A join gets a parameter where they differ. The entry of a cycle gets one for
 //! every live variable, and [`super::sweep`] drops those that the cycle never changes.
+//!
+//! ```text
+//! block1: set x, v1; jump block3          block1: jump block3(v1)
+//! block2: set x, v2; jump block3    =>    block2: jump block3(v2)
+//! block3: v3 = get x                      block3(v3):
+//! ```
 
 use cranelift_entity::{EntityRef, SecondaryMap};
-use fixedbitset::FixedBitSet;
+use xdpfit_flow::Liveness;
 
 use crate::analysis::Flow;
-use crate::ir::{Block, Graph, Node, Op, Site, Value, Variable};
+use crate::ir::{Block, Graph, Node, Op, Site, Value};
 
 /// How many variables, from the first, an [`Op::Observe`] reports: both halves of R0 to R9.
 pub(crate) const OBSERVED: usize = 20;
@@ -18,7 +24,7 @@ pub(crate) type Observation = (Site, [Value; OBSERVED]);
 /// Removes every `Get`, `Set` and `Observe`, and returns what the last saw.
 pub(crate) fn run(graph: &mut Graph, variable_count: usize) -> Vec<Observation> {
     let flow = graph.flow();
-    let live = live_on_entry(graph, &flow, variable_count);
+    let live = variable_liveness(graph, &flow);
     let mut observations = Vec::new();
     // For each block, the variables that its successors need, in order, with their values.
     let mut left: SecondaryMap<Block, Vec<(usize, Value)>> = SecondaryMap::new();
@@ -30,7 +36,7 @@ pub(crate) fn run(graph: &mut Graph, variable_count: usize) -> Vec<Observation> 
 
     for &block in flow.order() {
         current.iter_mut().take(OBSERVED).for_each(|value| *value = Graph::UNDEFINED);
-        for variable in live[block].ones() {
+        for variable in live.live_in(block) {
             let mut incoming = flow.predecessors(block).iter().map(|&from| value_in(&left[from], variable));
             let first = incoming.next().unwrap_or(Graph::UNDEFINED);
             current[variable] = if flow.is_cycle_entry(block) || incoming.any(|value| value != first) {
@@ -54,8 +60,7 @@ pub(crate) fn run(graph: &mut Graph, variable_count: usize) -> Vec<Observation> 
             false
         });
         graph.blocks[block].body = body;
-        left[block] =
-            live_on_exit(graph, &live, block).ones().map(|variable| (variable, current[variable])).collect();
+        left[block] = live.live_out(block).map(|variable| (variable, current[variable])).collect();
     }
 
     for &block in flow.order() {
@@ -67,33 +72,14 @@ pub(crate) fn run(graph: &mut Graph, variable_count: usize) -> Vec<Observation> 
     observations
 }
 
-fn live_on_exit(graph: &Graph, live: &SecondaryMap<Block, FixedBitSet>, block: Block) -> FixedBitSet {
-    let mut all = FixedBitSet::new();
-    graph.blocks[block].end.edges().iter().for_each(|edge| all.union_with(&live[edge.to]));
-    all
-}
-
-fn live_on_entry(graph: &Graph, flow: &Flow, variable_count: usize) -> SecondaryMap<Block, FixedBitSet> {
-    let mut live: SecondaryMap<Block, FixedBitSet> = SecondaryMap::new();
-    let has_cycle = flow.has_cycle();
-    loop {
-        let mut changed = false;
-        for &block in flow.order().iter().rev() {
-            let mut here = live_on_exit(graph, &live, block);
-            here.grow(variable_count);
-            for &value in graph.blocks[block].body.iter().rev() {
-                let (variable, is_read): (Variable, _) = match graph.nodes[value].op {
-                    Op::Get(variable) => (variable, true),
-                    Op::Set(variable) => (variable, false),
-                    _ => continue,
-                };
-                here.set(variable.index(), is_read);
+fn variable_liveness(graph: &Graph, flow: &Flow) -> Liveness<Block> {
+    Liveness::new(flow, |block, accesses| {
+        for &value in &graph.blocks[block].body {
+            match graph.nodes[value].op {
+                Op::Get(variable) => accesses.read(variable.index()),
+                Op::Set(variable) => accesses.write(variable.index()),
+                _ => {}
             }
-            changed |= here != live[block];
-            live[block] = here;
         }
-        if !(changed && has_cycle) {
-            return live;
-        }
-    }
+    })
 }

@@ -96,7 +96,7 @@ impl Generator {
         Some(())
     }
 
-    fn adjust_packet(&mut self) -> Option<()> {
+    pub(super) fn adjust_packet(&mut self) -> Option<()> {
         let Self { kind, ref frame, adjustments, .. } = *self;
         let holds_packet = frame.spans.iter().any(|span| span.region == Region::Packet);
         let runs_once = frame.depth == 0 && frame.loops == 0;
