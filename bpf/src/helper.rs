@@ -174,6 +174,8 @@ pub enum Arg {
     Lock,
     /// The spin lock that is held.
     Unlock,
+    /// A map value's `bpf_timer`.
+    Timer,
     /// The address of a function, which the helper calls.
     Callback,
     /// What the callback is given: a pointer to the stack, or null.

@@ -4,13 +4,15 @@
 //! [`Fault`] at worst. It runs one instruction at a time, and its registers can be read and changed in
 //! between, which is how traces and zero-extension marks are tested.
 
+mod calls;
 mod helpers;
 mod memory;
 
 use xdpfit_world::{Verdict, World};
 
+use self::calls::Caller;
 use self::memory::Memory;
-use crate::{AtomicOp, Helper, Insn, Operand, Program, Reg, Size, Slot};
+use crate::{AtomicOp, Helper, Insn, MapId, Operand, Program, Reg, Size, Slot};
 
 /// The kernel's limit on nested calls, the entry function included.
 const MAX_FRAMES: usize = 8;
@@ -51,10 +53,10 @@ pub enum FaultKind {
     /// The program seems not to end.
     #[error("the program has not ended after {MAX_STEPS} instructions")]
     TooManySteps,
-    /// A helper that cannot be offloaded.
+    /// A helper that is not modelled.
     #[error("the interpreter does not have the helper {0}")]
     UnsupportedHelper(Helper),
-    /// A lookup, update or deletion in a map that is neither a hash table nor an array.
+    /// A use of a map that its type does not allow, or that is not modelled.
     #[error("the interpreter does not have maps of type {0}")]
     UnsupportedMap(crate::MapKind),
     /// An access to the context at this offset, where the interpreter has no field.
@@ -69,21 +71,18 @@ impl FaultKind {
     }
 }
 
-/// What a call must restore.
-struct Caller {
-    call: Slot,
-    saved: [u64; 4],
-}
-
 /// One run of a program on a world's current packet.
 ///
 /// Pointers have values of the interpreter's own, with a non-zero high half.
 pub struct Interpreter<'a> {
+    /// The program that the run started with.
+    first: &'a Program,
     program: &'a Program,
+    tail_calls: u32,
     memory: Memory<'a>,
     registers: [u64; 11],
     slot: Slot,
-    callers: Vec<Caller>,
+    callers: Vec<Caller<'a>>,
     steps: u32,
 }
 
@@ -101,10 +100,40 @@ impl<'a> Interpreter<'a> {
     /// Stops before the first instruction. The world's maps must have been made from the program's.
     pub fn new(program: &'a Program, world: &'a mut World) -> Self {
         let mut registers = [UNDEFINED; 11];
-        registers[Reg::R1.index()] = memory::CONTEXT;
+        registers[Reg::R1.index()] = memory::CONTEXT_POINTER;
         registers[Reg::R10.index()] = memory::frame_pointer(0);
         let memory = Memory::new(program.kind, world);
-        Self { program, memory, registers, slot: Slot(0), callers: Vec::new(), steps: 0 }
+        Self {
+            first: program,
+            program,
+            tail_calls: 0,
+            memory,
+            registers,
+            slot: Slot(0),
+            callers: Vec::new(),
+            steps: 0,
+        }
+    }
+
+    /// The world, as the run has left it so far.
+    pub fn world(&self) -> &World {
+        self.memory.world
+    }
+
+    /// The world, for changing between two instructions.
+    pub fn world_mut(&mut self) -> &mut World {
+        self.memory.world
+    }
+
+    /// The pointer to the packet's first byte.
+    pub fn packet_pointer(&self) -> u64 {
+        self.memory.packet_pointer()
+    }
+
+    /// The program that [`Self::slot`] is in: the first, or after a tail call one of its
+    /// [`tail_callees`](Program::tail_callees).
+    pub fn program(&self) -> &'a Program {
+        self.program
     }
 
     /// The instruction that runs next.
@@ -148,6 +177,17 @@ impl<'a> Interpreter<'a> {
         Ok(None)
     }
 
+    /// The world's number for a map of the running program. A rewrite of the first program may have renumbered
+    /// its maps, and not those of its tail callees.
+    fn in_world(&self, map: MapId) -> MapId {
+        match self.program.maps.get(map.index()) {
+            Some(def) if self.tail_calls != 0 => {
+                self.memory.world.maps.find(&def.name).unwrap_or(MapId(u32::MAX))
+            }
+            _ => map,
+        }
+    }
+
     fn operand(&self, operand: Operand) -> u64 {
         match operand {
             Operand::Reg(reg) => self.reg(reg),
@@ -179,10 +219,11 @@ impl<'a> Interpreter<'a> {
             }
             Insn::Swap { order, size, dst } => self.set_reg(dst, order.apply(size, self.reg(dst))),
             Insn::LoadImm64 { dst, value } => self.set_reg(dst, value),
-            Insn::LoadMap { dst, map } => self.set_reg(dst, memory::map_pointer(map)),
-            Insn::LoadMapValue { dst, map, offset } => self.set_reg(dst, memory::data_pointer(map, offset)),
-            // Only helpers that the interpreter lacks could call it.
-            Insn::LoadFunction { dst, .. } => self.set_reg(dst, UNDEFINED),
+            Insn::LoadMap { dst, map } => self.set_reg(dst, memory::map_pointer(self.in_world(map))),
+            Insn::LoadMapValue { dst, map, offset } => {
+                self.set_reg(dst, memory::data_pointer(self.in_world(map), offset))
+            }
+            Insn::LoadFunction { dst, target } => self.set_reg(dst, memory::function_pointer(target)),
             Insn::Load { size, signed, dst, base, offset } => {
                 let value = self.memory.load(self.address(base, offset), size)?;
                 self.set_reg(dst, if signed { size.sign_extend(value) as u64 } else { value });
@@ -205,7 +246,7 @@ impl<'a> Interpreter<'a> {
                 let value = self.load_packet(offset, size);
                 self.finish_call(value.unwrap_or(0));
                 if value.is_none() {
-                    return Ok(self.leave_function());
+                    return self.leave_function();
                 }
             }
             Insn::Jump { target, .. } => return Ok(Some(target)),
@@ -215,12 +256,8 @@ impl<'a> Interpreter<'a> {
                 }
             }
             Insn::Call { target } => return self.enter_function().map(|()| Some(target)),
-            Insn::CallHelper { helper } => {
-                let arguments = Reg::ARGUMENTS.map(|reg| self.reg(reg));
-                let result = helpers::call(helper, arguments, &mut self.memory)?;
-                self.finish_call(result);
-            }
-            Insn::Exit => return Ok(self.leave_function()),
+            Insn::CallHelper { helper } => return self.call_helper(helper).map(Some),
+            Insn::Exit => return self.leave_function(),
             Insn::Unknown { .. } => return Err(FaultKind::InvalidInstruction),
         }
         Ok(Some(self.slot.after(insn)))
@@ -238,36 +275,5 @@ impl<'a> Interpreter<'a> {
         };
         let bytes = self.memory.world.packet.bytes().get(start as usize..)?.get(..size.bytes() as usize)?;
         Some(bytes.iter().fold(0, |value, &byte| value << 8 | u64::from(byte)))
-    }
-
-    fn finish_call(&mut self, result: u64) {
-        self.set_reg(Reg::R0, result);
-        for reg in Reg::ARGUMENTS {
-            self.set_reg(reg, UNDEFINED);
-        }
-    }
-
-    fn enter_function(&mut self) -> Result<(), FaultKind> {
-        if self.callers.len() + 1 == MAX_FRAMES {
-            return Err(FaultKind::CallsTooDeep);
-        }
-        self.callers.push(Caller { call: self.slot, saved: Reg::CALLEE_SAVED.map(|reg| self.reg(reg)) });
-        self.use_innermost_frame();
-        Ok(())
-    }
-
-    fn leave_function(&mut self) -> Option<Slot> {
-        let caller = self.callers.pop()?;
-        for (reg, value) in Reg::CALLEE_SAVED.into_iter().zip(caller.saved) {
-            self.set_reg(reg, value);
-        }
-        self.use_innermost_frame();
-        self.finish_call(self.reg(Reg::R0));
-        Some(Slot(caller.call.0 + 1))
-    }
-
-    fn use_innermost_frame(&mut self) {
-        self.memory.set_frames(self.callers.len() + 1);
-        self.set_reg(Reg::R10, memory::frame_pointer(self.callers.len()));
     }
 }

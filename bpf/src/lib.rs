@@ -11,14 +11,16 @@ mod interpreter;
 mod object;
 mod ops;
 mod program;
+mod section;
 mod text;
 
-pub use self::object::{Object, ObjectEditor, ObjectError, Variable};
+pub use self::object::{KernelBtf, Object, ObjectEditor, ObjectError, Variable};
 pub use code::{Code, CodeError};
 pub use helper::Helper;
 pub use insn::{Insn, Operand, Reg, Slot};
 pub use interpreter::{Fault, FaultKind, Interpreter, interpret};
 pub use ops::{AluOp, AtomicOp, ByteOrder, Cond, Size, Width};
 pub use program::{Function, Linkage, Origin, Param, Program, SourceLine, Unresolved, UnresolvedKind};
+pub use section::{Attach, SectionKind};
 pub use text::TextError;
 pub use xdpfit_world::{Holds, InvalidMap, MapDef, MapId, MapKind, MapOp, OnCard, ProgramKind, Storage};

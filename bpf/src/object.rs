@@ -8,17 +8,22 @@ mod btf_ext;
 mod edit;
 mod elf;
 mod fixed_layouts;
+mod kernel_btf;
 mod link;
 mod maps;
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
 pub use self::edit::{ObjectEditor, Variable};
+pub use self::kernel_btf::KernelBtf;
 
 use self::btf::Btf;
 use self::btf_ext::BtfExt;
 use self::elf::Elf;
 use self::link::Linker;
 use self::maps::MapTable;
-use crate::{Code, CodeError, MapDef, Program, ProgramKind};
+use crate::{Code, CodeError, Holds, MapDef, Program};
 
 /// Why a file is not a usable BPF object.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -116,10 +121,10 @@ impl Object {
         let linker = Linker::new(&elf, btf.as_ref(), &ext, &maps)?;
 
         let (mut programs, mut other_programs, mut slots) = (Vec::new(), Vec::new(), 0);
-        for (count, entry) in (1..).zip(linker.entry_points()) {
+        for (count, (entry, kind)) in (1..).zip(linker.entry_points()?) {
             check_limit(count, Self::MAX_PROGRAMS, "programs")?;
             let section = &elf.sections[entry.origin.section].name;
-            let Some(kind) = kind_of_section(section) else {
+            let Some(kind) = kind else {
                 other_programs.push((elf.symbol_name(entry.symbol)?.into_owned(), section.to_string()));
                 continue;
             };
@@ -128,18 +133,15 @@ impl Object {
             check_limit(slots, Self::MAX_TOTAL_SLOTS, "instructions in all programs")?;
             programs.push(program);
         }
+        give_tail_callees(&mut programs, &maps.defs);
         Ok(Self { programs, other_programs, maps: maps.defs })
     }
 }
 
-/// Besides libbpf's names, this takes those that older loaders allowed, such as `xdp_drop`, `cls_main`
-/// and iproute2's default `prog`.
-fn kind_of_section(name: &str) -> Option<ProgramKind> {
-    let hook = name.trim_start_matches('?').split('/').next()?;
-    let first_word = hook.split(|c: char| !c.is_ascii_alphabetic()).next()?;
-    if matches!(first_word, "tc" | "tcx" | "cls" | "classifier") {
-        Some(ProgramKind::Tc)
-    } else {
-        (hook.contains("xdp") || hook == "prog").then_some(ProgramKind::Xdp)
-    }
+/// Hands each program those that the program arrays among `maps` start with.
+fn give_tail_callees(programs: &mut [Program], maps: &[MapDef]) {
+    let arrays = maps.iter().filter(|def| def.kind.holds() == Holds::Programs);
+    let names = BTreeSet::from_iter(arrays.flat_map(|def| def.values.values()));
+    let callees = Arc::from_iter(programs.iter().filter(|program| names.contains(&program.name)).cloned());
+    programs.iter_mut().for_each(|program| program.tail_callees = Arc::clone(&callees));
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Code, CodeError, Insn, MapDef, MapId, ProgramKind, Slot};
+use crate::{Code, CodeError, Holds, Insn, MapDef, MapId, Operand, ProgramKind, Reg, SectionKind, Slot};
 
 /// An XDP or TC program: its entry function at slot 0, then the functions that it can reach.
 ///
@@ -32,6 +32,9 @@ pub struct Program {
     /// What only a running kernel can complete, in slot order. Nothing exact can be said of a program
     /// that has any.
     pub unresolved: Vec<Unresolved>,
+    /// The programs that the [`values`](MapDef::values) of its object's program arrays name. They have none of
+    /// their own, and share its maps by name.
+    pub tail_callees: Arc<[Program]>,
 }
 
 /// A function of a program.
@@ -159,6 +162,7 @@ impl Program {
             maps,
             lines: BTreeMap::new(),
             unresolved: Vec::new(),
+            tail_callees: Arc::default(),
         }
     }
 
@@ -186,5 +190,50 @@ impl Program {
     /// The maps that instructions refer to.
     pub fn used_maps(&self) -> BTreeSet<MapId> {
         self.code.iter().filter_map(|(_, insn)| insn.map()).collect()
+    }
+
+    /// The maps that a run can reach: those that it uses, those in them, and those of its tail callees.
+    pub fn reachable_maps(&self) -> BTreeSet<MapId> {
+        let find = |name: &str| self.maps.iter().position(|def| def.name == name).map(|at| MapId(at as u32));
+        let (mut pending, mut reached, mut callees) =
+            (Vec::from_iter(self.used_maps()), BTreeSet::new(), BTreeSet::new());
+        while let Some(map) = pending.pop() {
+            let Some(def) = self.maps.get(map.index()).filter(|_| reached.insert(map)) else { continue };
+            for name in def.values.values() {
+                if def.kind.holds() == Holds::Maps {
+                    pending.extend(find(name));
+                } else if let Some(callee) = self.tail_callee(name).filter(|_| callees.insert(name)) {
+                    let used = callee.used_maps().into_iter();
+                    pending.extend(used.filter_map(|map| find(&callee.maps.get(map.index())?.name)));
+                }
+            }
+        }
+        reached
+    }
+
+    /// The program of this name that a tail call can continue in, which may be this one.
+    pub fn tail_callee(&self, name: &str) -> Option<&Program> {
+        std::iter::once(self).chain(&*self.tail_callees).find(|program| program.name == name)
+    }
+
+    /// What the name of its section says of it.
+    pub fn section_kind(&self) -> SectionKind {
+        SectionKind::of(&self.section)
+    }
+
+    /// Whether it looks as clang's code does at `-O0`: it starts by storing its argument, and either calls a helper
+    /// through a register or follows each branch with a jump to the next instruction.
+    pub fn is_unoptimized(&self) -> bool {
+        const CALL_THROUGH_REGISTER: u8 = 0x8d;
+        let insns = || self.code.iter().map(|(_, insn)| insn);
+        let stores_argument = insns()
+            .take(2)
+            .any(|insn| matches!(insn, Insn::Store { base: Reg::R10, src: Operand::Reg(Reg::R1), .. }));
+        let calls_through_register =
+            insns().any(|insn| matches!(insn, Insn::Unknown { bits } if bits as u8 == CALL_THROUGH_REGISTER));
+        let branches = insns().filter(|insn| matches!(insn, Insn::Branch { .. })).count();
+        let is_idle = |&(slot, insn): &(Slot, Insn)| matches!(insn, Insn::Jump { target, .. } if target == slot.after(insn));
+        let idle_jumps = self.code.iter().filter(is_idle).count();
+        stores_argument && (calls_through_register || idle_jumps >= branches.max(1))
     }
 }

@@ -45,6 +45,8 @@ pub struct TextError {
 /// A program's text as far as it has been read. Labels are looked up at the end.
 #[derive(Default)]
 struct Draft<'a> {
+    /// The name of a tail callee.
+    name: Option<&'a str>,
     kind: ProgramKind,
     section: &'a str,
     code: Code,
@@ -56,7 +58,8 @@ struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    fn read_line(&mut self, number: usize, line: &'a str) -> Result<(), String> {
+    /// Returns the next program, if the line starts one.
+    fn read_line(&mut self, number: usize, line: &'a str) -> Result<Option<Self>, String> {
         let end = [";", "#", "//"].iter().filter_map(|start| line.find(start)).min();
         let mut cursor = Cursor::new(&line[..end.unwrap_or(line.len())]);
         while let Some(label) = cursor.label_definition() {
@@ -64,7 +67,10 @@ impl<'a> Draft<'a> {
                 return Err(format!("the label `{label}` is defined twice"));
             }
         }
-        if cursor.keyword(".kind") {
+        if cursor.keyword(".program") {
+            let (name, maps) = (Some(cursor.name()?), self.maps.clone());
+            return cursor.finish().map(|()| Some(Self { name, kind: self.kind, maps, ..Self::default() }));
+        } else if cursor.keyword(".kind") {
             self.kind =
                 cursor.one_of([("xdp", ProgramKind::Xdp), ("tc", ProgramKind::Tc)], "`xdp` or `tc`")?;
         } else if cursor.keyword(".section") {
@@ -85,10 +91,13 @@ impl<'a> Draft<'a> {
         if self.code.len() > Code::MAX_SLOTS {
             return Err(CodeError::TooLong.to_string());
         }
-        cursor.finish()
+        cursor.finish().map(|()| None)
     }
 
     fn declare(&mut self, def: MapDef) -> Result<(), String> {
+        if self.name.is_some() {
+            return Err("maps are declared before the first `.program`".to_owned());
+        }
         if self.maps.iter().any(|earlier| earlier.name == def.name) {
             return Err(format!("the map `{}` is declared twice", def.name));
         }
@@ -119,6 +128,7 @@ impl<'a> Draft<'a> {
         names.extend(
             self.labels.iter().find(|(_, slot)| **slot == Slot(0)).map(|(&label, &slot)| (slot, label)),
         );
+        names.extend(self.name.map(|name| (Slot(0), name)));
         for function in &mut program.functions {
             if let Some(&name) = names.get(&function.slots.start) {
                 function.name = name.to_owned();
@@ -138,7 +148,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// `NAME SHAPE [inner=(SHAPE)]`
+/// `NAME SHAPE [inner=(SHAPE)] [values=(KEY=NAME...)] [pinned]`
 fn declared_map(cursor: &mut Cursor<'_>) -> Result<MapDef, String> {
     let name = cursor.name()?;
     let mut def = map_shape(cursor, name)?;
@@ -148,10 +158,20 @@ fn declared_map(cursor: &mut Cursor<'_>) -> Result<MapDef, String> {
         def.inner = Some(map_shape(cursor, &format!("{name}.inner"))?.into());
         cursor.expect(")")?;
     }
+    if cursor.keyword("values") {
+        cursor.expect("=")?;
+        cursor.expect("(")?;
+        while !cursor.eat(")") {
+            let key = cursor.number()?;
+            cursor.expect("=")?;
+            def.values.insert(key, cursor.name()?.to_owned());
+        }
+    }
+    def.pinned = cursor.keyword("pinned");
     Ok(def)
 }
 
-/// `TYPE key=N value=N entries=N [flags=N] [lock=OFFSET]`
+/// `TYPE key=N value=N entries=N [flags=N] [lock=OFFSET] [timer=OFFSET]`
 fn map_shape(cursor: &mut Cursor<'_>, name: &str) -> Result<MapDef, String> {
     let kind = if cursor.at_number() {
         MapKind(cursor.number()?)
@@ -163,6 +183,7 @@ fn map_shape(cursor: &mut Cursor<'_>, name: &str) -> Result<MapDef, String> {
         MapDef::new(name, kind, cursor.setting("key")?, cursor.setting("value")?, cursor.setting("entries")?);
     def.flags = cursor.optional_setting("flags")?.unwrap_or(0);
     def.spin_lock = cursor.optional_setting("lock")?;
+    def.timer = cursor.optional_setting("timer")?;
     Ok(def)
 }
 
@@ -205,14 +226,27 @@ impl FromStr for Program {
     type Err = TextError;
 
     fn from_str(text: &str) -> Result<Self, TextError> {
-        let mut draft = Draft::default();
+        // The programs after the first are its tail callees.
+        let mut drafts = vec![(1, Draft::default())];
         for (line, content) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
-            draft.read_line(line, content).map_err(|message| TextError { line, message })?;
+            let (_, draft) = drafts.last_mut().expect("there is a first program");
+            if let Some(next) =
+                draft.read_line(line, content).map_err(|message| TextError { line, message })?
+            {
+                drafts.push((line, next));
+            }
+            if drafts.len() > Object::MAX_PROGRAMS {
+                let message = format!("there are more than the limit of {} programs", Object::MAX_PROGRAMS);
+                return Err(TextError { line, message });
+            }
         }
-        if draft.code.is_empty() {
-            return Err(TextError { line: 1, message: "there are no instructions".to_owned() });
-        }
-        draft.finish()
+        let mut programs = drafts.into_iter().map(|(line, draft)| match draft.code.is_empty() {
+            true => Err(TextError { line, message: "there are no instructions".to_owned() }),
+            false => draft.finish(),
+        });
+        let mut first = programs.next().expect("there is a first program")?;
+        first.tail_callees = programs.collect::<Result<_, _>>()?;
+        Ok(first)
     }
 }
 

@@ -1,19 +1,20 @@
 //! Runs a program in the kernel on packets that come from no device, with `BPF_PROG_TEST_RUN`.
 //!
-//! This is the outside judge of the interpreter, the verifier and the compiler, so its inputs and results have the
+//! This is the outside reference for the interpreter, the verifier and the compiler, so its inputs and results have the
 //! forms of `xdpfit_world`. Like that model it has a single CPU: where it matters, every run is on the same one.
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 
 use aya::maps::perf::{PerfEvent, PerfEventArray, PerfEventArrayBuffer};
-use aya::maps::{Map as AyaMap, MapData};
+use aya::maps::{Map as AyaMap, MapData, RingBuf};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use xdpfit_bpf::{MapDef, MapId, MapKind, Program, ProgramKind};
+use xdpfit_bpf::helper::Effect;
+use xdpfit_bpf::{Holds, Insn, MapDef, MapId, MapKind, MapOp, Program, ProgramKind, Storage};
 use xdpfit_world::{Maps, Room, Verdict};
 
 use crate::Error;
-use crate::instance::{Home, Instance, takes_fragments};
+use crate::instance::{Home, Instance};
 use crate::sys::{self, Entries, Map};
 
 const ETHERNET_HEADER: usize = 14;
@@ -29,9 +30,10 @@ pub struct TestRun {
     kind: ProgramKind,
     defs: Vec<MapDef>,
     longest_packet: usize,
-    /// The CPU to run on, if the program has maps that tell CPUs apart.
+    /// The CPU to run on, if the program or its maps tell CPUs apart.
     cpu: Option<usize>,
     event_buffers: Vec<(MapId, PerfEventArrayBuffer<MapData>)>,
+    rings: Vec<(MapId, RingBuf<MapData>)>,
     output: Vec<u8>,
 }
 
@@ -45,7 +47,8 @@ pub struct Outcome {
     pub verdict: Verdict,
     /// The packet as the program left it.
     pub packet: Vec<u8>,
-    /// Each perf event: the program's data, then the packet bytes, then up to 7 bytes of padding.
+    /// Each perf event: the program's data, then the packet bytes, then up to 7 bytes of padding. Then
+    /// each record of the ring buffers.
     pub events: Vec<(MapId, Vec<u8>)>,
 }
 
@@ -57,7 +60,12 @@ impl TestRun {
         let is_for_events = |id: &MapId| kind_of(id) == MapKind::PERF_EVENT_ARRAY;
         let mut cpu = None;
         let mut event_buffers = Vec::new();
-        if instance.maps.keys().any(|id| kind_of(id).is_per_cpu() || is_for_events(id)) {
+        let asks_cpu =
+            |(_, insn)| matches!(insn, Insn::CallHelper { helper } if helper.effect() == Effect::ReadsCpu);
+        let is_by_cpu = |id: &MapId| {
+            kind_of(id).is_per_cpu() || is_for_events(id) || kind_of(id).storage() == Storage::LruHash
+        };
+        if instance.maps.keys().any(is_by_cpu) || program.code.iter().any(asks_cpu) {
             let allowed = sched_getaffinity(None).map_err(|cause| Error::system("choose a CPU", cause))?;
             let first = (0..CpuSet::MAX_CPU).find(|&cpu| allowed.is_set(cpu)).unwrap_or(0);
             for (&id, map) in instance.maps.iter().filter(|(id, _)| is_for_events(id)) {
@@ -67,9 +75,15 @@ impl TestRun {
             }
             cpu = Some(first);
         }
+        let mut rings = Vec::new();
+        for (&id, map) in instance.maps.iter().filter(|(id, _)| kind_of(id) == MapKind::RINGBUF) {
+            let ring = open_ring(map)
+                .map_err(|cause| Error::system("read a ring buffer", std::io::Error::other(cause)))?;
+            rings.push((id, ring));
+        }
         // The kernel would show an XDP program only the start of a longer packet.
         let longest_packet = match Room::KERNEL.max_end {
-            Some(end) if !takes_fragments(program) && program.kind == ProgramKind::Xdp => {
+            Some(end) if !program.section_kind().takes_fragments && program.kind == ProgramKind::Xdp => {
                 end - Room::KERNEL.arrival
             }
             _ => usize::from(u16::MAX),
@@ -82,8 +96,14 @@ impl TestRun {
             longest_packet,
             cpu,
             event_buffers,
+            rings,
             output: Vec::new(),
         })
+    }
+
+    /// The CPU that the program runs on, as far as it can tell.
+    pub fn cpu(&self) -> u32 {
+        self.cpu.unwrap_or(0) as u32
     }
 
     /// Runs the program on one packet. The maps keep their state.
@@ -110,6 +130,11 @@ impl TestRun {
                 }
             });
         }
+        for (id, ring) in &mut self.rings {
+            while let Some(record) = ring.next() {
+                events.push((*id, record.to_vec()));
+            }
+        }
         Ok(Outcome {
             result,
             verdict: Verdict::new(self.kind, result),
@@ -121,6 +146,15 @@ impl TestRun {
     /// Stores the entries of `maps`, which must have been made from the program's definitions.
     pub fn write_maps(&mut self, maps: &Maps) -> Result<(), Error> {
         for (id, def, map) in self.state() {
+            if def.key_size == 0 || def.kind.holds() == Holds::XdpSockets {
+                if maps.entries(id).is_empty() {
+                    continue;
+                }
+                let MapDef { name, kind, .. } = def;
+                return Err(Error::Unsupported(format!(
+                    "`{name}`, of type {kind}, cannot be given entries in the kernel"
+                )));
+            }
             let mut entries = Entries::default();
             // `Maps` does not list global data that has been set to zero, which must still be written.
             let global = maps.lookup(id, &[0; 4]).filter(|_| def.is_global_data());
@@ -132,15 +166,15 @@ impl TestRun {
                 entries.values.resize(start + map.value_size(), 0);
                 entries.values[start + self.value_offset(def)..][..value.len()].copy_from_slice(value);
             }
-            map.set_all(&entries)
+            on_cpu(self.cpu, || map.set_all(&entries))
                 .map_err(|cause| Error::system(format_args!("fill the map `{}`", def.name), cause))?;
         }
         Ok(())
     }
 
-    /// Makes `maps` equal the kernel's. Maps that the program does not use stay as they are.
+    /// Makes `maps` equal the kernel's. Those that the program cannot update by key stay as they are.
     pub fn read_maps(&self, maps: &mut Maps) -> Result<(), Error> {
-        for (id, def, map) in self.state() {
+        for (id, def, map) in self.state().filter(|(_, def, _)| def.kind.supports(MapOp::Update)) {
             let failed = |cause| Error::system(format_args!("read the map `{}`", def.name), cause);
             let Entries { keys, values } = map.entries().map_err(failed)?;
             maps.clear(id);
@@ -155,7 +189,7 @@ impl TestRun {
     /// The maps that `Maps` models and that can change.
     fn state(&self) -> impl Iterator<Item = (MapId, &MapDef, &Map)> {
         let maps = self.instance.maps.iter().map(|(&id, map)| (id, &self.defs[id.index()], map));
-        maps.filter(|(_, def, _)| def.kind.has_entries() && !(def.is_global_data() && def.is_read_only()))
+        maps.filter(|(_, def, _)| def.kind.holds_bytes() && !(def.is_global_data() && def.is_read_only()))
     }
 
     /// Where our CPU's value lies among those of all CPUs.
@@ -172,6 +206,11 @@ fn open_event_buffer(
     let data = MapData::from_fd(map.as_fd().try_clone_to_owned()?)?;
     let mut array = PerfEventArray::try_from(AyaMap::PerfEventArray(data))?;
     Ok(array.open(cpu as u32, Some(EVENT_BUFFER_PAGES))?)
+}
+
+fn open_ring(map: &Map) -> Result<RingBuf<MapData>, Box<dyn std::error::Error + Send + Sync>> {
+    let data = MapData::from_fd(map.as_fd().try_clone_to_owned()?)?;
+    Ok(RingBuf::try_from(AyaMap::RingBuf(data))?)
 }
 
 fn on_cpu<T>(cpu: Option<usize>, work: impl FnOnce() -> std::io::Result<T>) -> std::io::Result<T> {

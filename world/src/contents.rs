@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Errno, MapDef, MapKind, Maps};
+use crate::{Errno, MapDef, MapKind, MapOp, Maps};
 
 /// One key and its value, in host byte order. They are serialized as hex.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -29,7 +29,7 @@ pub enum ContentsError {
     NoSuchMap { map: String, known: String },
     #[error("`{map}` is read-only data, whose values are compiled into the program")]
     ReadOnly { map: String },
-    #[error("map `{map}` is of type {kind}; only hash tables and arrays can be given entries")]
+    #[error("map `{map}` is of type {kind}; its entries are not bytes that can be given")]
     Unsupported { map: String, kind: MapKind },
     #[error("map `{map}`, entry {number}: the {part} has {found} bytes, but must have {expected}")]
     WrongSize { map: String, number: usize, part: &'static str, found: usize, expected: u32 },
@@ -49,7 +49,7 @@ impl Maps {
             if !entries.is_empty() && self.def(id).constant_data().is_some() {
                 return Err(ContentsError::ReadOnly { map: name.clone() });
             }
-            if !entries.is_empty() && !kind.has_entries() {
+            if !entries.is_empty() && !kind.holds_bytes() {
                 return Err(ContentsError::Unsupported { map: name.clone(), kind });
             }
             for (number, Entry { key, value }) in (1..).zip(entries) {
@@ -76,9 +76,10 @@ impl Maps {
         Ok(())
     }
 
-    /// The [`entries`](Self::entries) of every array and hash table, except read-only global data.
+    /// The [`entries`](Self::entries) of every map that programs can update by key.
     pub fn contents(&self) -> Contents {
-        let listed = self.defs().filter(|(_, def)| def.kind.has_entries() && def.constant_data().is_none());
+        let listed =
+            self.defs().filter(|(_, def)| def.kind.supports(MapOp::Update) && def.constant_data().is_none());
         let entry = |(key, value): (Vec<u8>, &[u8])| Entry { key, value: value.to_vec() };
         listed
             .map(|(id, def)| (def.name.clone(), self.entries(id).into_iter().map(entry).collect()))

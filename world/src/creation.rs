@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use crate::{Holds, MapDef, MapKind, Storage};
+use crate::{Holds, MapDef, MapKind, MapOp, Storage};
 
 /// The `BPF_F_*` flags of maps, from bit 0 up.
 #[rustfmt::skip]
@@ -179,9 +179,13 @@ impl MapDef {
             let reason = format!("a map of type {} cannot have a `bpf_spin_lock` in its values", self.kind);
             return invalid(reason, "use a plain hash map or array, or remove the lock");
         }
-        if self.spin_lock.is_some() && self.flags & PROGRAM_ACCESS != 0 {
+        if self.timer.is_some() && !self.kind.supports(MapOp::Timer) {
+            let reason = format!("a map of type {} cannot have a `bpf_timer` in its values", self.kind);
+            return invalid(reason, "use a hash map, an LRU hash map or an array, or remove the timer");
+        }
+        if self.spin_lock.or(self.timer).is_some() && self.flags & PROGRAM_ACCESS != 0 {
             let flag = flag_name(self.flags & PROGRAM_ACCESS);
-            return invalid(format!("it has both a `bpf_spin_lock` and {flag}"), format!("remove {flag}"));
+            return invalid(format!("it has both {flag} and a lock or a timer"), format!("remove {flag}"));
         }
         match &self.inner {
             Some(inner) if self.kind.holds() == Holds::Maps => inner.check_as_inner(),

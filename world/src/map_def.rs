@@ -1,9 +1,12 @@
 //! How a program declares its maps.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::MapKind;
+use serde::{Deserialize, Serialize};
+
+use crate::{DataType, MapKind};
 
 /// A map's position among its object's maps, in declaration order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -23,7 +26,7 @@ impl fmt::Display for MapId {
 }
 
 /// A map as an object declares it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct MapDef {
     /// The variable's name or, for global data, the section's.
@@ -42,9 +45,38 @@ pub struct MapDef {
     pub data: Option<Arc<[u8]>>,
     /// The offset of the `bpf_spin_lock` in a value, if BTF shows one.
     pub spin_lock: Option<u32>,
+    /// The offset of the `bpf_timer` in a value, if BTF shows one.
+    pub timer: Option<u32>,
     /// For a map of maps, what the maps in it look like.
     pub inner: Option<Arc<MapDef>>,
+    /// For a program array or a map of maps, the name of the program or map that each key starts with.
+    pub values: BTreeMap<u32, String>,
+    /// Loaders are asked to pin it by its name, and to reuse a map that is pinned there.
+    pub pinned: bool,
+    /// What the source says of it, beyond what the kernel needs.
+    pub declaration: Declaration,
 }
+
+/// What a program's source says of a map. It changes nothing that a program does, so all are equal.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Declaration {
+    /// The type of the keys.
+    pub key: Option<Arc<DataType>>,
+    /// The type of the values; for global data, a struct of its variables.
+    pub value: Option<Arc<DataType>>,
+    /// It is read-only data in which no variable is global or `volatile`, so that no loader has reason to set
+    /// one: it has only constants, strings and initializers.
+    pub is_fixed: bool,
+}
+
+impl PartialEq for Declaration {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for Declaration {}
 
 impl MapDef {
     /// `BPF_F_NO_PREALLOC`.
@@ -65,7 +97,11 @@ impl MapDef {
             flags: 0,
             data: None,
             spin_lock: None,
+            timer: None,
             inner: None,
+            values: BTreeMap::new(),
+            pinned: false,
+            declaration: Declaration::default(),
         }
     }
 
@@ -73,6 +109,21 @@ impl MapDef {
     pub fn global_data(name: &str, bytes: &[u8], size: u32, read_only: bool) -> Self {
         let flags = if read_only { Self::RDONLY_PROG } else { 0 };
         Self { flags, data: Some(bytes.into()), ..Self::new(name, MapKind::ARRAY, 4, size, 1) }
+    }
+
+    /// The type of the keys, if one is declared and they still have its size.
+    pub fn key_type(&self) -> Option<&DataType> {
+        self.declaration.key.as_deref().filter(|key| key.size == self.key_size)
+    }
+
+    /// The type of the values, if one is declared and they still have its size.
+    pub fn value_type(&self) -> Option<&DataType> {
+        self.declaration.value.as_deref().filter(|value| value.size == self.value_size)
+    }
+
+    /// The size that loaders give a ring buffer: `max_entries`, rounded up to a power of two pages.
+    pub fn ring_bytes(&self) -> u64 {
+        u64::from(self.max_entries).next_power_of_two().max(4096)
     }
 
     /// Whether this is `.data`, `.bss`, `.rodata` or the like.

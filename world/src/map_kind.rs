@@ -3,13 +3,15 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use self::MapOp::{
-    ForEach, Lookup, LookupOnCpu, Output, Pop, Push, Redirect, Ring, TailCall, TestCgroup, Update,
+    ForEach, Lookup, LookupOnCpu, Output, Pop, Push, Redirect, Ring, TailCall, TestCgroup, Timer, Update,
 };
 use crate::creation::Demands;
 
 /// The kernel's number for a type of map. It is displayed as bpftool does, such as `percpu_array`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct MapKind(pub u32);
 
 /// How a kind of map finds an entry.
@@ -86,6 +88,8 @@ pub enum MapOp {
     Redirect,
     /// It tests whether a packet is of a cgroup.
     TestCgroup,
+    /// It sets up a timer in a value.
+    Timer,
 }
 
 /// What the driver does with a kind of map.
@@ -137,7 +141,7 @@ const UNMODELLED: Row = Row {
 };
 
 const fn table(storage: Storage, demands: Demands) -> Row {
-    row(storage, Holds::Data, &[Lookup, Update, ForEach], demands)
+    row(storage, Holds::Data, &[Lookup, Update, ForEach, Timer], demands)
 }
 
 const fn per_cpu_table(storage: Storage, demands: Demands) -> Row {
@@ -278,6 +282,11 @@ impl MapKind {
     /// Whether this is an [array](Self::is_array) or a [hash table](Self::is_hash).
     pub fn has_entries(self) -> bool {
         self.is_array() || self.is_hash()
+    }
+
+    /// Whether its entries are bytes, which [`Maps`](crate::Maps) holds and user space can give it.
+    pub fn holds_bytes(self) -> bool {
+        matches!(self.holds(), Holds::Data | Holds::Devices | Holds::Cpus | Holds::XdpSockets)
     }
 }
 

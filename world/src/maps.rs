@@ -1,15 +1,12 @@
 //! The contents of a program's maps.
 //!
-//! A program may hold a pointer to a value while it updates or deletes the entry. So each map keeps
-//! its values in numbered cells that never move, and recycles them in the order that the kernel's
-//! preallocated hash table does. A per-CPU map is modelled as seen from a single CPU.
+//! A per-CPU map is modelled as seen from a single CPU. An LRU map evicts the entry that was used longest
+//! ago, and only when it is full; the kernel's is less exact, and starts sooner.
 
-use rustc_hash::FxHashMap;
+mod map;
 
-use crate::{Errno, MapDef, MapId, MapKind};
-
-const BPF_NOEXIST: u64 = 1;
-const BPF_EXIST: u64 = 2;
+use self::map::Map;
+use crate::{Errno, MapDef, MapId};
 
 /// The most bytes that the values of all arrays, and one of each hash table, may take together.
 const MAX_BYTES: u64 = 1 << 32;
@@ -38,68 +35,11 @@ pub struct Maps {
     maps: Vec<Map>,
 }
 
-#[derive(Clone, Debug)]
-struct Map {
-    def: MapDef,
-    cells: Vec<u8>,
-    cell_of_key: FxHashMap<Box<[u8]>, u32>,
-    /// Cells of deleted entries.
-    free: Vec<u32>,
-    /// The cell that the last replaced value was in, which the next replacement takes.
-    spare: Option<u32>,
-}
-
-impl Map {
-    fn new(def: &MapDef) -> Self {
-        let count = if def.kind.is_array() { def.max_entries as usize } else { 0 };
-        let mut cells = vec![0; count * def.value_size as usize];
-        for (cell, &byte) in cells.iter_mut().zip(def.data.as_deref().unwrap_or_default()) {
-            *cell = byte;
-        }
-        Self { def: def.clone(), cells, cell_of_key: FxHashMap::default(), free: Vec::new(), spare: None }
-    }
-
-    fn range(&self, cell: u32) -> std::ops::Range<usize> {
-        let size = self.def.value_size as usize;
-        cell as usize * size..(cell as usize + 1) * size
-    }
-
-    fn find(&self, key: &[u8]) -> Option<u32> {
-        if self.def.kind.is_array() {
-            Some(u32::from_le_bytes(key.try_into().ok()?)).filter(|&index| index < self.def.max_entries)
-        } else {
-            self.cell_of_key.get(key).copied()
-        }
-    }
-
-    fn new_cell(&mut self) -> u32 {
-        let size = self.def.value_size as usize;
-        let cell = self.cells.len().checked_div(size).unwrap_or(0);
-        self.cells.resize(self.cells.len() + size, 0);
-        cell as u32
-    }
-
-    /// Finds or makes the cell that an update of a hash table writes.
-    fn claim_hash_cell(&mut self, key: &[u8], flags: u64) -> Result<u32, Errno> {
-        let cell = match self.find(key) {
-            Some(_) if flags == BPF_NOEXIST => return Err(Errno::Exists),
-            Some(old) if self.def.kind == MapKind::PERCPU_HASH => return Ok(old),
-            Some(old) => self.spare.replace(old),
-            None if flags == BPF_EXIST => return Err(Errno::NoEntry),
-            None if self.cell_of_key.len() >= self.def.max_entries as usize => return Err(Errno::TooBig),
-            None => self.free.pop(),
-        };
-        let cell = cell.unwrap_or_else(|| self.new_cell());
-        self.cell_of_key.insert(key.into(), cell);
-        Ok(cell)
-    }
-}
-
 impl Maps {
     /// Freshly created maps: hash tables empty, arrays zero, global data at its initial value.
     pub fn new(defs: &[MapDef]) -> Result<Self, MapsTooLarge> {
         let mut bytes = 0u64;
-        for def in defs.iter().filter(|def| def.kind.has_entries()) {
+        for def in defs.iter().filter(|def| def.kind.holds_bytes()) {
             let count = if def.kind.is_array() { def.max_entries } else { 1 };
             bytes = bytes.saturating_add(u64::from(count) * u64::from(def.value_size));
             if bytes > MAX_BYTES {
@@ -139,39 +79,40 @@ impl Maps {
         self.maps[map.index()].find(key).map(|cell| ValueHandle { map, cell })
     }
 
-    /// `bpf_map_update_elem`, with `flags` 0 for `BPF_ANY`, 1 for `BPF_NOEXIST` or 2 for `BPF_EXIST`.
+    /// Notes that a program has looked up `key`, which makes it the last that an LRU map evicts.
+    pub fn touch(&mut self, map: MapId, key: &[u8]) {
+        self.maps[map.index()].touch(key);
+    }
+
+    /// The map that a map of maps holds under `key`.
+    pub fn inner_map(&self, map: MapId, key: &[u8]) -> Option<MapId> {
+        self.find(self.def(map).values.get(&u32::from_le_bytes(key.try_into().ok()?))?)
+    }
+
+    /// The value that comes out of a queue or a stack next. If it `removes` it, that lasts until the next push.
+    pub fn next_out(&mut self, map: MapId, removes: bool) -> Option<ValueHandle> {
+        self.maps[map.index()].next_out(removes).map(|cell| ValueHandle { map, cell })
+    }
+
+    /// False for an entry of a declared array that no update has set. Some firmware has no such entries.
+    pub fn is_written(&self, handle: ValueHandle) -> bool {
+        let map = &self.maps[handle.map.index()];
+        !map.def.kind.is_array() || map.def.is_global_data() || map.written.contains(&handle.cell)
+    }
+
+    /// `bpf_map_update_elem`, with `flags` 0 for `BPF_ANY`, 1 for `BPF_NOEXIST` or 2 for `BPF_EXIST`. With an
+    /// empty key it pushes on a queue or a stack.
     pub fn update(&mut self, map: MapId, key: &[u8], value: &[u8], flags: u64) -> Result<(), Errno> {
-        let map = &mut self.maps[map.index()];
-        let def = &map.def;
-        if !def.kind.has_entries() {
-            return Err(Errno::Unsupported);
-        }
-        if flags > BPF_EXIST || key.len() != def.key_size as usize || value.len() != def.value_size as usize {
-            return Err(Errno::Invalid);
-        }
-        let cell = if def.kind.is_array() {
-            let cell = map.find(key).ok_or(Errno::TooBig)?;
-            if flags == BPF_NOEXIST {
-                return Err(Errno::Exists);
-            }
-            cell
-        } else {
-            map.claim_hash_cell(key, flags)?
-        };
-        let range = map.range(cell);
-        map.cells[range].copy_from_slice(value);
-        Ok(())
+        self.changeable(map)?.update(key, value, flags)
     }
 
     /// `bpf_map_delete_elem`.
     pub fn delete(&mut self, map: MapId, key: &[u8]) -> Result<(), Errno> {
-        let map = &mut self.maps[map.index()];
-        if !map.def.kind.is_hash() {
-            return Err(if map.def.kind.is_array() { Errno::Invalid } else { Errno::Unsupported });
-        }
-        let cell = map.cell_of_key.remove(key).ok_or(Errno::NoEntry)?;
-        map.free.push(cell);
-        Ok(())
+        self.changeable(map)?.delete(key)
+    }
+
+    fn changeable(&mut self, map: MapId) -> Result<&mut Map, Errno> {
+        Some(&mut self.maps[map.index()]).filter(|map| map.def.kind.holds_bytes()).ok_or(Errno::Unsupported)
     }
 
     /// The bytes of a value, in host order.
@@ -187,26 +128,15 @@ impl Maps {
         &mut map.cells[range]
     }
 
-    /// Removes every entry of a hash table, or zeroes an array.
+    /// Removes every entry, or zeroes an array.
     pub fn clear(&mut self, map: MapId) {
-        let map = &mut self.maps[map.index()];
-        map.free.extend(map.cell_of_key.drain().map(|(_, cell)| cell));
-        map.cells.fill(0);
+        self.maps[map.index()].clear();
     }
 
-    /// The keys and values: a hash table's sorted by key bytes, an array's by index and without those
-    /// that are all zero.
+    /// The keys and values: an array's by index and without those that are all zero, a queue's oldest first,
+    /// and any other's sorted by key bytes. A trie's keys have no bits beyond their prefix.
     pub fn entries(&self, map: MapId) -> Vec<(Vec<u8>, &[u8])> {
-        let map = &self.maps[map.index()];
-        if map.def.kind.is_array() {
-            let values = map.cells.chunks(map.def.value_size.max(1) as usize).zip(0u32..);
-            let used = values.filter(|(value, _)| value.iter().any(|&byte| byte != 0));
-            return used.map(|(value, index)| (index.to_le_bytes().to_vec(), value)).collect();
-        }
-        let mut entries: Vec<_> =
-            map.cell_of_key.iter().map(|(key, &cell)| (key.to_vec(), &map.cells[map.range(cell)])).collect();
-        entries.sort_unstable();
-        entries
+        self.maps[map.index()].entries()
     }
 }
 

@@ -41,9 +41,9 @@ impl Packet {
         Self { room, buffer: vec![0; room.arrival], bounds: room.arrival..room.arrival }
     }
 
-    pub(crate) fn fill(&mut self, bytes: &[u8]) {
+    pub(crate) fn fill(&mut self, bytes: &[u8], headroom: u8) {
         self.buffer.clear();
-        self.buffer.resize(self.room.arrival, 0);
+        self.buffer.resize(self.room.arrival, headroom);
         self.buffer.extend_from_slice(bytes);
         self.bounds = self.room.arrival..self.buffer.len();
     }
@@ -58,7 +58,16 @@ impl Packet {
         &mut self.buffer[self.bounds.clone()]
     }
 
-    /// The whole buffer: headroom, which arrives zeroed, and everything that has been packet.
+    /// The part of [`Self::bytes`] that `bpf_xdp_load_bytes` and `bpf_xdp_store_bytes` copy.
+    pub fn range(&self, offset: u32, length: u32) -> Result<Range<usize>, Errno> {
+        if offset.max(length) > 0xffff {
+            return Err(Errno::Fault);
+        }
+        let range = offset as usize..(offset + length) as usize;
+        if range.end <= self.bounds.len() { Ok(range) } else { Err(Errno::Invalid) }
+    }
+
+    /// The whole buffer: headroom, and everything that has been packet.
     pub fn buffer(&self) -> &[u8] {
         &self.buffer
     }

@@ -130,6 +130,12 @@ helpers! {
     ITER_NUM_NEXT => both(PURE, &[Arg::Iterator]).gpl().returning(Returns::NextNumber).replaced_by(PlainLoop),
     ITER_NUM_DESTROY => both(PURE, &[Arg::EndedIterator]).gpl().void().replaced_by(PlainLoop),
 
+    // Timers.
+    TIMER_INIT => both(Other, &[Arg::Timer, Map(MapOp::Timer), Any]).gpl(),
+    TIMER_SET_CALLBACK => both(Other, &[Arg::Timer, Arg::Callback]).gpl(),
+    TIMER_START => both(Other, &[Arg::Timer, Any, Any]).gpl(),
+    TIMER_CANCEL => both(Other, &[Arg::Timer]).gpl(),
+
     // Output.
     PERF_EVENT_OUTPUT => both(Outputs, &[Context, Map(MapOp::Output), Any, Buffer(Read), SizeOrZero])
         .gpl().on_card(CardFeature::EventOutput),

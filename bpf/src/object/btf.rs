@@ -3,9 +3,14 @@
 //! Parsing only finds where each type's record lies. Records are interpreted on demand, and a chain of
 //! references is followed for a bounded number of steps, since a damaged table may be cyclic.
 
+mod builder;
+mod data_types;
+
 use std::borrow::Cow;
 use std::collections::HashMap;
 
+pub(super) use self::builder::Builder;
+pub(super) use self::data_types::DataTypes;
 use super::elf::{string_at, word};
 use super::{Result, damaged};
 use crate::{Linkage, Param, ProgramKind};
@@ -28,7 +33,7 @@ const TYPEDEF: u8 = 8;
 const VOLATILE: u8 = 9;
 const CONST: u8 = 10;
 const RESTRICT: u8 = 11;
-const FUNCTION: u8 = 12;
+pub(super) const FUNCTION: u8 = 12;
 const PROTOTYPE: u8 = 13;
 pub(super) const VARIABLE: u8 = 14;
 pub(super) const DATA_SECTION: u8 = 15;
@@ -37,7 +42,7 @@ pub(super) const DECL_TAG: u8 = 17;
 const TYPE_TAG: u8 = 18;
 const ENUM64: u8 = 19;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct TypeId(pub(super) u32);
 
 #[derive(Clone, Copy, Default)]
@@ -55,6 +60,11 @@ pub(super) struct Type<'a> {
 impl<'a> Type<'a> {
     fn referent(self) -> TypeId {
         TypeId(self.size_or_type)
+    }
+
+    /// Whether it is a typedef or a qualifier.
+    fn is_alias(self) -> bool {
+        matches!(self.kind, TYPEDEF | VOLATILE | CONST | RESTRICT | TYPE_TAG)
     }
 
     /// The records of the tail, each of `N` words.
@@ -126,12 +136,21 @@ impl<'a> Btf<'a> {
     fn resolve(&self, mut id: TypeId) -> Result<Type<'a>> {
         for _ in 0..MAX_DEPTH {
             let found = self.get(id)?;
-            if !matches!(found.kind, TYPEDEF | VOLATILE | CONST | RESTRICT | TYPE_TAG) {
+            if !found.is_alias() {
                 return Ok(found);
             }
             id = found.referent();
         }
         Err(damaged("its BTF types form a cycle"))
+    }
+
+    /// Whether the type, or that of its elements, is `volatile`.
+    pub(super) fn is_volatile(&self, id: TypeId) -> bool {
+        let inner = |found: &Type<'a>| match (found.kind, found.records().next()) {
+            (ARRAY, Some([element, _, _])) => self.get(TypeId(element)).ok(),
+            _ => self.get(found.referent()).ok().filter(|_| found.is_alias()),
+        };
+        std::iter::successors(self.get(id).ok(), inner).take(MAX_DEPTH).any(|found| found.kind == VOLATILE)
     }
 
     /// The size in bytes, unless the type has none or it exceeds 32 bits.
@@ -154,8 +173,21 @@ impl<'a> Btf<'a> {
         Ok(None)
     }
 
-    fn pointee(&self, id: TypeId) -> Result<Option<TypeId>> {
+    pub(super) fn pointee(&self, id: TypeId) -> Result<Option<TypeId>> {
         Ok(Some(self.resolve(id)?).filter(|found| found.kind == POINTER).map(Type::referent))
+    }
+
+    /// The functions, or the structs, by their names.
+    pub(super) fn named(&self, kind: u8) -> impl Iterator<Item = (Cow<'a, str>, TypeId)> {
+        let of_kind = self.types.iter().zip(0..).filter(move |(found, _)| found.kind == kind);
+        of_kind.filter_map(|(found, id)| Some((self.string(found.name).ok()?, TypeId(id))))
+    }
+
+    /// The name of the struct that the first parameter of the function `id` points to, if it does.
+    pub(super) fn context_of(&self, id: TypeId) -> Result<Option<Cow<'a, str>>> {
+        let Some([_, param]) = self.get(self.get(id)?.referent())?.records().next() else { return Ok(None) };
+        let name = self.pointee(TypeId(param))?.map(|pointee| self.tag_of(pointee)).transpose()?;
+        Ok(name.filter(|name| !name.is_empty()))
     }
 
     /// The name and type of each variable in the section with this name.
@@ -211,12 +243,12 @@ impl<'a> Btf<'a> {
         self.pointee(id)?.map_or(Ok(None), |pointee| self.size_of(pointee))
     }
 
-    /// The offset of the `bpf_spin_lock` in T of `__type(name, T)`.
-    pub(super) fn encoded_spin_lock(&self, id: TypeId) -> Result<Option<u32>> {
+    /// The offset of the member that is a `struct tag` in T of `__type(name, T)`.
+    pub(super) fn encoded_offset_of(&self, id: TypeId, tag: &str) -> Result<Option<u32>> {
         let Some(pointee) = self.pointee(id)? else { return Ok(None) };
         for member in self.members(pointee)? {
             let member = member?;
-            if self.tag_of(member.id)? == "bpf_spin_lock" {
+            if self.tag_of(member.id)? == tag {
                 return Ok(Some(member.bit_offset / 8));
             }
         }
@@ -253,15 +285,18 @@ impl<'a> Btf<'a> {
             let is_scalar = matches!(self.resolve(id)?.kind, INT | ENUM | ENUM64);
             return Ok(if is_scalar { Param::Scalar } else { Param::Other });
         };
-        let context = match kind {
-            ProgramKind::Xdp => "xdp_md",
-            ProgramKind::Tc => "__sk_buff",
-        };
         let target = self.resolve(pointee)?;
-        if target.kind == STRUCT && self.string(target.name)? == context {
+        if target.kind == STRUCT && self.string(target.name)? == context_name(kind) {
             return Ok(Param::Context);
         }
         Ok(self.size_of(pointee)?.map_or(Param::Other, Param::Memory))
+    }
+}
+
+fn context_name(kind: ProgramKind) -> &'static str {
+    match kind {
+        ProgramKind::Xdp => "xdp_md",
+        ProgramKind::Tc => "__sk_buff",
     }
 }
 

@@ -81,7 +81,7 @@ pub(super) struct Elf<'a> {
     pub(super) sections: Vec<Section<'a>>,
     symbols: &'a [Sym64<LE>],
     symbol_names: &'a [u8],
-    /// The symbol that each relocated instruction refers to.
+    /// The symbol that each relocated instruction, or pointer in `.maps`, refers to.
     pub(super) relocations: BTreeMap<Origin, Symbol<'a>>,
 }
 
@@ -120,7 +120,7 @@ impl<'a> Elf<'a> {
         for header in headers {
             let section = header.sh_info(LE) as usize;
             let Some((entries, _)) = header.rel(LE, bytes)? else { continue };
-            if !sections.get(section).is_some_and(|target| target.is_code) {
+            if !sections.get(section).is_some_and(|target| target.is_code || target.name == ".maps") {
                 continue;
             }
             for entry in entries {

@@ -3,18 +3,19 @@
 //! Slot numbers must match those in the kernel's log and the driver's, so the order is libbpf's: the
 //! entry function, then each callee where a depth-first walk of the calls first meets it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::btf::Btf;
 use super::btf_ext::BtfExt;
 use super::elf::{Elf, Symbol, string_at};
 use super::maps::MapTable;
-use super::{ObjectError, Result, check_limit, damaged};
+use super::{Object, ObjectError, Result, check_limit, damaged};
 use crate::encoding::{
     Fields, OPCODE_CALL, OPCODE_WIDE, PSEUDO_BTF_ID, PSEUDO_CALL, PSEUDO_FUNC, PSEUDO_KFUNC_CALL,
     PSEUDO_MAP_IDX, PSEUDO_MAP_IDX_VALUE,
 };
+use crate::section::Hook;
 use crate::{
     Code, CodeError, Function, Helper, Linkage, Origin, Program, ProgramKind, Slot, Unresolved,
     UnresolvedKind,
@@ -89,12 +90,50 @@ impl<'a> Linker<'a> {
         Ok(Self { elf, btf, ext, maps, bodies })
     }
 
-    /// The functions that are programs: global ones in a section of their own, rather than in `.text`.
-    pub(super) fn entry_points(&self) -> impl Iterator<Item = Body<'a>> {
-        let is_entry = |body: &Body<'_>| {
-            !body.symbol.is_local() && self.elf.sections[body.origin.section].name != ".text"
-        };
-        self.bodies.values().copied().filter(is_entry)
+    /// The functions that are programs, each with its kind unless it is for another hook.
+    ///
+    /// They are the global functions outside `.text`. Where a section's name tells no kind, one that takes an
+    /// `xdp_md` is XDP. An object with no XDP or TC program by those rules is one for `ip link ... section`,
+    /// so then any function that could be a program is taken, in `.text` too.
+    pub(super) fn entry_points(&self) -> Result<Vec<(Body<'a>, Option<ProgramKind>)>> {
+        let (mut entries, mut candidates) = (Vec::new(), Vec::new());
+        for &body in self.bodies.values().filter(|body| !body.symbol.is_local()) {
+            let section = &self.elf.sections[body.origin.section].name;
+            let function = self.btf.zip(self.ext.functions.get(&body.origin));
+            let context = function.map(|(btf, &id)| btf.context_of(id)).transpose()?.flatten();
+            match (Hook::of(section), context.as_deref(), section == ".text") {
+                (Hook::Network(kind), ..) => entries.push((body, Some(kind))),
+                (Hook::Unknown, Some("xdp_md"), false) => entries.push((body, Some(ProgramKind::Xdp))),
+                (Hook::Unknown, Some("xdp_md") | None, _) => candidates.push((body, ProgramKind::Xdp)),
+                (Hook::Unknown, Some("__sk_buff"), _) => candidates.push((body, ProgramKind::Tc)),
+                (.., false) => entries.push((body, None)),
+                (.., true) => {}
+            }
+        }
+        let in_text = |body: &Body<'_>| self.elf.sections[body.origin.section].name == ".text";
+        let takes_candidates = entries.iter().all(|(_, kind)| kind.is_none());
+        let takes_text = entries.is_empty() && candidates.iter().all(|(body, _)| in_text(body));
+        let called = if takes_text { self.called() } else { BTreeSet::new() };
+        for (body, kind) in candidates {
+            if !in_text(&body) || (takes_text && !body.symbol.is_hidden() && !called.contains(&body.origin)) {
+                entries.push((body, takes_candidates.then_some(kind)));
+            }
+        }
+        entries.sort_by_key(|(body, _)| body.origin);
+        Ok(entries)
+    }
+
+    /// Where the calls of all functions lead.
+    fn called(&self) -> BTreeSet<Origin> {
+        let slots =
+            self.bodies.values().flat_map(|body| (0..).map(|index| body.place_of(index)).zip(body.slots));
+        let calls = slots.take(Object::MAX_TOTAL_SLOTS).filter_map(|(place, &bytes)| {
+            let fields = Fields::from_bits(u64::from_le_bytes(bytes));
+            let from = self.elf.relocations.get(&place).map_or(place, |symbol| symbol.place());
+            let offset = from.offset.wrapping_add_signed(8 * (i64::from(fields.imm) + 1));
+            (fields.opcode == OPCODE_CALL && fields.src == PSEUDO_CALL).then_some(Origin { offset, ..from })
+        });
+        calls.collect()
     }
 
     pub(super) fn link(&self, entry: Body<'a>, kind: ProgramKind) -> Result<Program> {

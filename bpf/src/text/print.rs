@@ -176,7 +176,11 @@ fn map_shape(def: &MapDef) -> String {
     let mut words = vec![format!("{kind} key={key_size} value={value_size} entries={max_entries}")];
     words.extend((*flags != 0).then(|| format!("flags={flags:#x}")));
     words.extend(def.spin_lock.map(|offset| format!("lock={offset}")));
+    words.extend(def.timer.map(|offset| format!("timer={offset}")));
     words.extend(def.inner.as_ref().map(|inner| format!("inner=({})", map_shape(inner))));
+    let values = Vec::from_iter(def.values.iter().map(|(key, name)| format!("{key}={name}")));
+    words.extend((!values.is_empty()).then(|| format!("values=({})", values.join(" "))));
+    words.extend(def.pinned.then(|| "pinned".to_owned()));
     words.join(" ")
 }
 
@@ -213,6 +217,17 @@ impl Display for Program {
         for def in &self.maps {
             write_map(f, def)?;
         }
+        self.write_code(f)?;
+        for callee in self.tail_callees.iter().filter(|callee| callee.name != self.name) {
+            writeln!(f, ".program {}", callee.name)?;
+            callee.write_code(f)?;
+        }
+        Ok(())
+    }
+}
+
+impl Program {
+    fn write_code(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let targets = self.code.iter().filter_map(|(_, insn)| insn.target());
         let mut labels: BTreeMap<Slot, String> = targets
             .filter(|&slot| self.code.get(slot).is_some())

@@ -85,9 +85,9 @@ fn an_unverified_program_faults() {
     assert_eq!(fault("again: call again"), FaultKind::CallsTooDeep);
     assert_eq!(fault("again: goto again"), FaultKind::TooManySteps);
     assert_eq!(fault("call bpf_map_lookup_elem"), FaultKind::NotAMap);
-    assert_eq!(fault("call bpf_ktime_get_ns"), FaultKind::UnsupportedHelper(Helper(5)));
-    let trie = ".map routes lpm_trie key=8 value=4 entries=1\nr1 = map[routes]\ncall bpf_map_lookup_elem";
-    assert_eq!(fault(trie), FaultKind::UnsupportedMap(MapKind::LPM_TRIE));
+    assert_eq!(fault("call bpf_check_mtu"), FaultKind::UnsupportedHelper(Helper::CHECK_MTU));
+    let sockets = ".map peers sockmap key=4 value=4 entries=1\nr1 = map[peers]\ncall bpf_map_lookup_elem";
+    assert_eq!(fault(sockets), FaultKind::UnsupportedMap(MapKind::SOCKMAP));
 }
 
 #[test]

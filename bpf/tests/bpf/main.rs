@@ -1,5 +1,7 @@
 //! The instruction set, the object reader and the interpreter.
 
+mod creation;
+mod helpers;
 mod instructions;
 mod interpreter;
 mod objects;
