@@ -6,10 +6,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
-use xdpfit_bpf::Program;
+use xdpfit_driver_model::Rule;
 use xdpfit_nfp::Profile;
-use xdpfit_offload::{Assessment, Rule, assess};
+use xdpfit_verifier_sim::Kernel;
 
+use crate::check::{self, Options};
 use crate::cli::common::options::{Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::Status;
@@ -17,6 +18,7 @@ use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::annotations;
 use crate::cli::report::batch::{Batch, Input, Unreadable};
 use crate::cli::report::budget::BudgetOptions;
+use crate::cli::report::kernel::KernelOption;
 use crate::cli::report::problem::{Kind, Problem};
 use crate::cli::report::subject::Subject;
 use crate::cli::report::table::{Column, Table, figure, percent};
@@ -41,6 +43,8 @@ pub(crate) struct Args {
     selection: Selection,
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    kernel: KernelOption,
     #[command(flatten)]
     budget: BudgetOptions,
 }
@@ -67,6 +71,8 @@ struct Checked {
     maps: u32,
     map_entries: u64,
     max_mtu: Option<u32>,
+    #[serde(skip)]
+    kernel: Kernel,
 }
 
 #[derive(Serialize)]
@@ -80,6 +86,7 @@ struct Limits {
 #[derive(Serialize)]
 struct Document<'a> {
     target: &'a str,
+    kernel: &'static str,
     limits: Limits,
     programs: &'a [Checked],
     errors: &'a [Unreadable],
@@ -87,7 +94,8 @@ struct Document<'a> {
 
 pub(crate) fn main(args: Args) -> Result<Status> {
     let (profile, budget) = (args.target.profile()?, args.budget.read()?);
-    let mut batch = Batch::run(&args.files, &args.selection, |input| Checked::all(input, &profile));
+    let options = Options { profile: profile.clone(), kernel: args.kernel.kernel };
+    let mut batch = Batch::run(&args.files, &args.selection, |input| Checked::all(input, &options));
     budget.enforce(batch.results.iter_mut().map(|checked| &mut checked.subject).collect());
 
     let subjects = Vec::from_iter(batch.results.iter().map(|checked| &checked.subject));
@@ -96,7 +104,14 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     match args.format {
         Format::Text => write_text(&mut out, programs, &profile)?,
         Format::Json => {
-            print_json(&Document { target: &profile.name, limits: Limits::of(&profile), programs, errors })?
+            let kernel = options.kernel.version();
+            print_json(&Document {
+                target: &profile.name,
+                kernel,
+                limits: Limits::of(&profile),
+                programs,
+                errors,
+            })?
         }
         Format::Markdown => {
             writeln!(out, "{}", table(programs, &profile).markdown())?;
@@ -111,17 +126,24 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 impl Checked {
-    fn all(input: &Input<'_>, profile: &Profile) -> Vec<Self> {
-        let assessments = Vec::from_iter(input.programs.iter().map(|program| assess(program, profile)));
-        let problems = Problem::of_each(input, profile, &assessments);
-        (input.programs.iter().zip(&assessments).zip(problems))
-            .map(|((program, assessment), problems)| Self::new(input.file, program, assessment, problems))
+    fn all(input: &Input<'_>, options: &Options) -> Vec<Self> {
+        let checked = check::check_programs(input.programs, options);
+        let assessments = Vec::from_iter(checked.iter().map(|checked| checked.assessment.clone()));
+        let problems = Problem::of_each(input, &options.profile, &assessments);
+        checked
+            .iter()
+            .zip(problems)
+            .map(|(checked, problems)| Self::new(input.file, checked, problems))
             .collect()
     }
 
-    fn new(file: &str, program: &Program, assessment: &Assessment, diagnostics: Vec<Problem>) -> Self {
+    fn new(file: &str, checked: &check::Checked<'_>, problems: Vec<Problem>) -> Self {
+        let check::Checked { program, assessment, surprises } = checked;
+        let mut subject = Subject::new(file, program, assessment);
+        subject.add(problems.into_iter().chain(Problem::of_surprises(file, program, surprises)));
         Self {
-            subject: Subject { diagnostics, ..Subject::new(file, program, assessment) },
+            subject,
+            kernel: assessment.kernel,
             offloadable: assessment.offloadable(),
             kind: program.kind.to_string().to_lowercase(),
             bpf_insns: program.code.len(),
@@ -133,13 +155,13 @@ impl Checked {
     }
 
     /// The gravest of its problems, in a word or two.
-    fn verdict(&self) -> &'static str {
+    fn verdict(&self) -> String {
         let problems = &self.subject.diagnostics;
         let is_only_length =
             |problem: &Problem| problem.kind > Kind::Refused || problem.code == Rule::CodeStore.code();
-        match problems.iter().map(|problem| problem.kind).min() {
-            None => "offloadable",
-            Some(Kind::Unverifiable) => "unverifiable",
+        let verdict = match problems.iter().map(|problem| problem.kind).min() {
+            None | Some(Kind::Warning) => "offloadable",
+            Some(Kind::Unverifiable) => return format!("unverifiable on {}", self.kernel.version()),
             Some(Kind::NotAnalysed) if problems.iter().all(|problem| problem.kind != Kind::Refused) => {
                 "not analysed"
             }
@@ -148,7 +170,8 @@ impl Checked {
             Some(Kind::Refused | Kind::NotAnalysed) => "refused",
             Some(Kind::WrongCode) => "translated wrongly",
             Some(Kind::OverBudget) => "over budget",
-        }
+        };
+        verdict.to_owned()
     }
 }
 
@@ -167,7 +190,7 @@ fn table(programs: &[Checked], profile: &Profile) -> Table {
         let mut cells = vec![
             file.clone(),
             name.clone(),
-            checked.verdict().to_owned(),
+            checked.verdict(),
             figure(driver_insns.map(|words| format!("{words}/{}", limits.code_store))),
             figure(driver_insns.map(|words| percent(words, limits.code_store))),
             figure(checked.stack_bytes.map(|bytes| format!("{bytes}/{}", limits.stack_bytes))),
@@ -184,7 +207,7 @@ fn table(programs: &[Checked], profile: &Profile) -> Table {
 }
 
 fn write_text(out: &mut impl Write, programs: &[Checked], profile: &Profile) -> Result<()> {
-    let problems = || programs.iter().flat_map(|checked| &checked.subject.diagnostics);
+    let problems = || programs.iter().flat_map(|checked| checked.subject.problems());
     problems().for_each(|problem| terminal::show(&problem.rendered));
     let codes = Vec::from_iter(BTreeSet::from_iter(problems().map(|problem| problem.code)));
     if !codes.is_empty() {

@@ -45,7 +45,9 @@ pub(crate) struct Topic {
 impl Topic {
     /// Every code, in order.
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        Guide::all().map(Self::from_guide).chain(Self::of_budgets())
+        let mut topics = Vec::from_iter(Guide::all().map(Self::from_guide).chain(Self::of_budgets()));
+        topics.sort_by_key(|topic| topic.code);
+        topics.into_iter()
     }
 
     fn from_guide(guide: &'static Guide) -> Self {
@@ -80,7 +82,7 @@ impl Topic {
             code: budget::GREW,
             summary: "a program that has grown since the baseline",
             why: "The driver's image has grown by more than `--tolerance` percent since `--save-baseline` recorded it. \
-                  In the example, the baseline was saved from the mended program. If the growth is meant, save it again.",
+                  In the example, the baseline was saved from the fixed program. If the growth is meant, save it again.",
             options: vec!["--baseline=sizes.json".to_owned()],
             ..Self::from_guide(guide)
         };
@@ -94,12 +96,13 @@ impl Topic {
             writeln!(out, "{}", wrap(&format!("{label}: {text}")))?;
         }
         let outcome = match Rule::from_code(self.code).map(Rule::effect) {
+            _ if self.code.starts_with('W') => "Warned of",
             Some(Effect::WrongCode) => "Refused by `check`, as the driver translates it wrongly",
             Some(Effect::Crash) => "Refused by `check`, as it crashes the kernel",
             _ => "Refused",
         };
         let command = [&["xdpfit check example.bpf".to_owned()], &self.options[..]].concat().join(" ");
-        for (heading, example) in [(outcome, &self.refused), ("Mended", &self.mended)] {
+        for (heading, example) in [(outcome, &self.refused), ("Fixed", &self.mended)] {
             writeln!(
                 out,
                 "\n{heading}:\n\n{}",

@@ -3,6 +3,7 @@
 pub(crate) mod annotations;
 pub(crate) mod batch;
 pub(crate) mod budget;
+pub(crate) mod kernel;
 pub(crate) mod problem;
 pub(crate) mod subject;
 pub(crate) mod table;

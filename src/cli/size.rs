@@ -17,7 +17,7 @@ use xdpfit_nfp::Profile;
 use self::breakdown::By;
 use self::measure::Measured;
 use crate::cli::common::options::{Selection, Target};
-use crate::cli::common::output::{OutputFile, spare_inputs, stdout};
+use crate::cli::common::output::{OutputFile, stdout};
 use crate::cli::common::status::Status;
 use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::annotations;
@@ -111,7 +111,6 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     if args.format == Format::Text {
         sizes.show_problems();
     }
-    spare_inputs(args.output.as_deref(), &args.files)?;
     match &args.output {
         None => sizes.write(&mut BufWriter::new(stdout()), args.format)?,
         Some(path) => {
@@ -139,7 +138,7 @@ impl Sizes {
     /// Says on standard error why figures are missing, unreliable or over budget.
     fn show_problems(&self) {
         for program in &self.batch.results {
-            program.subject.diagnostics.iter().for_each(|problem| terminal::show(&problem.rendered));
+            program.subject.problems().for_each(|problem| terminal::show(&problem.rendered));
             for program in [program].into_iter().chain(program.old.as_deref()) {
                 for caveat in &program.caveats {
                     terminal::warning(format_args!(

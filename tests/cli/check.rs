@@ -286,7 +286,7 @@ fn explain_prints_examples_that_check_judges_as_it_says() {
     assert!(list.starts_with("E0001  ") && list.contains("\nE0802  "), "{list}");
     let text = xdpfit!("explain", "e0101").with_status(0).stdout;
     assert!(
-        ["In C:", "In Rust:", "Refused:", "w0 %= 3", "Mended:"].iter().all(|part| text.contains(part)),
+        ["In C:", "In Rust:", "Refused:", "w0 %= 3", "Fixed:"].iter().all(|part| text.contains(part)),
         "{text}"
     );
     xdpfit!("explain", "E9999").fails(2, "there is no code `E9999`");
@@ -325,4 +325,70 @@ fn the_objects_of_libxdp_are_analysed_to_the_end() {
             "{program}"
         );
     }
+}
+
+#[test]
+fn a_warning_is_shown_in_every_format_and_does_not_fail() {
+    let scratch = Scratch::new();
+    for code in ["W0101", "W0102", "W0103", "W0104"] {
+        let file = scratch.file("example.bpf", example(code, "refused"));
+        xdpfit!("check", file).fails(0, &format!("warning[{code}]"));
+        let program = &xdpfit!("check", file, "--format", "json").json()["programs"][0];
+        assert_eq!(json!([codes(program), column(&program["warnings"], "code")]), json!([[], [code]]));
+        assert!(xdpfit!("check", file, "--format", "github").stdout.starts_with("::warning "));
+        assert_eq!(
+            xdpfit!("check", file, "--format", "sarif").json()["runs"][0]["results"][0]["level"],
+            "warning"
+        );
+    }
+}
+
+#[test]
+fn a_redirect_is_found_on_a_path_that_the_kernel_prunes() {
+    let calls = "call bpf_get_prandom_u32\n".repeat(8);
+    let text = format!(
+        "r6 = 2\n{calls}if r0 == 0 goto other\nmeet:\n{calls}r0 = r6\nexit\nother:\nr6 = 4\ngoto meet"
+    );
+    xdpfit!("check", Scratch::new().file("late.bpf", text)).fails(0, "W0102").fails(0, "r6 = 4");
+}
+
+#[test]
+fn a_refusal_names_its_kernel_and_one_that_accepts_the_program() {
+    let scratch = Scratch::new();
+    let file = scratch.file("narrow.bpf", "r1 = *(u32 *)(r1 + 0)\nw1 += 1\nr0 = 2\nexit");
+    let output =
+        xdpfit!("check", file).fails(1, "Linux 6.12 refuses this, but Linux 7.3 accepts the program");
+    assert!(output.stdout.contains("unverifiable on 6.12"), "{}", output.stdout);
+    for name in ["7.3", "latest", "Linux 7.3", "7.3.0-generic"] {
+        assert_eq!(
+            xdpfit!("check", file, "--kernel", name, "--format", "json").with_status(0).json()["kernel"],
+            "7.3"
+        );
+    }
+    xdpfit!("check", file, "--kernel", "6.1").fails(2, "`6.12` and `7.3`");
+    xdpfit!("check", scratch.file("bad.bpf", "exit")).fails(1, "the verdict of Linux 6.12");
+}
+
+#[test]
+fn a_ring_buffer_has_no_entries_and_an_invalid_map_says_what_to_change() {
+    let scratch = Scratch::new();
+    let check = |map: &str| {
+        let file = scratch.file("map.bpf", format!(".map m {map}\nr0 = 2\nexit"));
+        xdpfit!("check", file, "--format", "json").with_status(1).json()["programs"][0].clone()
+    };
+    assert_eq!(codes(&check("ringbuf key=0 value=0 entries=16777216")), json!(["E0401"]));
+    let trie = check("lpm_trie key=8 value=4 entries=16");
+    assert_eq!(codes(&trie), json!(["E0401", "E0406"]));
+    assert!(trie["diagnostics"][1]["help"][0].as_str().unwrap().contains("BPF_F_NO_PREALLOC"), "{trie}");
+}
+
+#[test]
+fn a_program_that_is_now_refused_keeps_its_baseline() {
+    let scratch = Scratch::new();
+    let baseline = scratch.path("sizes.json");
+    let save = |text| xdpfit!("check", scratch.file("prog.bpf", text), "--save-baseline", baseline);
+    save("r0 = 2\nexit").with_status(0);
+    let saved = fs::read_to_string(&baseline).unwrap();
+    save("r0 = 7\nr0 %= 5\nexit").with_status(1);
+    assert_eq!(fs::read_to_string(&baseline).unwrap(), saved);
 }

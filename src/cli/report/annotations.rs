@@ -8,7 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::batch::Unreadable;
-use super::problem::{Location, Problem};
+use super::problem::{Kind, Location, Problem};
 use super::subject::Subject;
 use super::table::markdown;
 use crate::cli::common::terminal::safe;
@@ -17,7 +17,12 @@ use crate::cli::explain::Topic;
 const ESCAPED_IN_URI: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'_').remove(b'-');
 
 fn problems<'a>(subjects: &[&'a Subject]) -> impl Iterator<Item = (&'a Subject, &'a Problem)> {
-    subjects.iter().flat_map(|&subject| subject.diagnostics.iter().map(move |problem| (subject, problem)))
+    subjects.iter().flat_map(|&subject| subject.problems().map(move |problem| (subject, problem)))
+}
+
+/// The same word in SARIF and in GitHub's commands.
+fn level(problem: &Problem) -> &'static str {
+    if problem.kind == Kind::Warning { "warning" } else { "error" }
 }
 
 /// An annotation needs a place, so a problem of the whole program is put on its first line.
@@ -50,7 +55,7 @@ pub(crate) fn sarif(subjects: &[&Subject], unreadable: &[Unreadable]) -> Value {
         };
         json!({
             "ruleId": problem.code,
-            "level": "error",
+            "level": level(problem),
             "message": {"text": full_text(subject, problem).join("\n")},
             "locations": [{"physicalLocation": physical, "logicalLocations": [{"name": subject.name, "kind": "function"}]}],
         })
@@ -73,6 +78,7 @@ pub(crate) fn sarif(subjects: &[&Subject], unreadable: &[Unreadable]) -> Value {
         "runs": [{
             "tool": {"driver": {"name": "xdpfit", "version": env!("CARGO_PKG_VERSION"), "rules": Vec::from_iter(rules)}},
             "invocations": [{"executionSuccessful": unreadable.is_empty(), "toolExecutionNotifications": Vec::from_iter(notifications)}],
+            "columnKind": "unicodeCodePoints",
             "results": Vec::from_iter(results),
         }],
     })
@@ -94,7 +100,7 @@ pub(crate) fn github(
             None => path(&subject.file),
         };
         let text = Vec::from_iter(full_text(subject, problem).iter().map(|line| data(line))).join("%0A");
-        writeln!(out, "::error file={position},title={}::{text}", problem.code)?;
+        writeln!(out, "::{} file={position},title={}::{text}", level(problem), problem.code)?;
     }
     for Subject { file, name, driver_insns, .. } in
         subjects.iter().filter(|subject| subject.diagnostics.is_empty())
@@ -116,9 +122,9 @@ pub(crate) fn markdown_sections(
     subjects: &[&Subject],
     unreadable: &[Unreadable],
 ) -> io::Result<()> {
-    for subject in subjects.iter().filter(|subject| !subject.diagnostics.is_empty()) {
+    for subject in subjects.iter().filter(|subject| subject.problems().next().is_some()) {
         writeln!(out, "\n### {} ({})\n", markdown(&subject.name), markdown(&subject.file))?;
-        for problem in &subject.diagnostics {
+        for problem in subject.problems() {
             let position = match (&problem.location, problem.index) {
                 (Some(at), _) => format!(" at {}:{}", markdown(relative(&at.file)), at.line),
                 (None, Some(index)) => format!(" at instruction {index}"),

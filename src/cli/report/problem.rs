@@ -5,14 +5,15 @@ use std::path::Path;
 use std::slice;
 
 use serde::Serialize;
-use xdpfit_bpf::{Code, MapId, Program, ProgramKind, Slot, UnresolvedKind};
+use xdpfit_bpf::{Code, MapDef, MapId, Program, ProgramKind, Slot, SourceLine, UnresolvedKind};
 use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::{Remedy, remedies};
-use xdpfit_offload::{Assessment, Effect, Finding, Guide};
-use xdpfit_verifier_sim::Refusal;
+use xdpfit_offload::{Assessment, Effect, Finding, Guide, Rule};
+use xdpfit_verifier_sim::{Kernel, Refusal};
 
 use super::batch::Input;
 use super::subject::Subject;
+use crate::check;
 use crate::cli::diagnostic::{Diagnostic, Level};
 
 /// After this many problems in one program, those with the same message are reported together.
@@ -30,6 +31,8 @@ pub(crate) enum Kind {
     Refused,
     WrongCode,
     OverBudget,
+    /// It does not make the check fail.
+    Warning,
 }
 
 /// A place in the source.
@@ -37,7 +40,7 @@ pub(crate) enum Kind {
 pub(crate) struct Location {
     pub(crate) file: String,
     pub(crate) line: u32,
-    /// From 1, or 0 if unknown.
+    /// In characters from 1, or 0 if unknown.
     pub(crate) column: u32,
     pub(crate) source: String,
 }
@@ -45,12 +48,17 @@ pub(crate) struct Location {
 impl Location {
     pub(crate) fn of(program: &Program, slot: Slot) -> Option<Self> {
         let at = program.line_at(slot)?;
-        Some(Self {
-            file: at.file.to_string(),
-            line: at.line,
-            column: at.column,
-            source: at.text.to_string(),
-        })
+        Some(Self::from(at))
+    }
+}
+
+impl From<&SourceLine> for Location {
+    fn from(at: &SourceLine) -> Self {
+        // Compilers count bytes.
+        let before = at.text.bytes().take(at.column.saturating_sub(1) as usize);
+        let continuations = before.enumerate().filter(|&(index, _)| !at.text.is_char_boundary(index)).count();
+        let column = at.column - continuations as u32;
+        Self { file: at.file.to_string(), line: at.line, column, source: at.text.to_string() }
     }
 }
 
@@ -69,6 +77,9 @@ pub(crate) struct Problem {
     pub(crate) help: Vec<String>,
     /// The command that would rewrite the object so that the problem is gone.
     mended_by: Option<&'static str>,
+    /// The version of a kernel whose verifier does not refuse the program.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) accepted_by: Option<&'static str>,
     #[serde(skip)]
     pub(crate) rendered: String,
 }
@@ -86,6 +97,7 @@ impl Problem {
             location: slot.and_then(|slot| Location::of(program, slot)),
             help: diagnostic.helps,
             mended_by: None,
+            accepted_by: None,
         }
     }
 
@@ -130,22 +142,37 @@ impl Problem {
         remedies: &[Option<Remedy>],
     ) -> Vec<Self> {
         let mut problems = Self::from_findings(file, program, &assessment.findings, remedies);
-        problems.extend(assessment.refusal.iter().map(|refusal| Self::from_refusal(file, program, refusal)));
+        problems.extend(
+            assessment.refusal.iter().map(|refusal| Self::from_refusal(file, program, assessment, refusal)),
+        );
         problems
+    }
+
+    /// The warnings of [`surprises`](xdpfit_driver_model::surprises).
+    pub(crate) fn of_surprises(file: &str, program: &Program, surprises: &[Finding]) -> Vec<Self> {
+        Self::from_findings(file, program, surprises, &[])
     }
 
     pub(crate) fn has_remedy(&self) -> bool {
         self.mended_by.is_some()
     }
 
-    fn from_refusal(file: &str, program: &Program, refusal: &Refusal) -> Self {
+    fn from_refusal(file: &str, program: &Program, assessment: &Assessment, refusal: &Refusal) -> Self {
         let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
         let mut diagnostic = Diagnostic::from(refusal);
         if program.unresolved.iter().any(|unresolved| unresolved.kind == UnresolvedKind::CoreRelocation) {
             let guide = Guide::all().find(|guide| guide.code == diagnostic.code && kind == Kind::NotAnalysed);
             diagnostic.helps.extend(guide.and_then(|guide| guide.c.clone()));
         }
-        Self::new(file, program, kind, diagnostic)
+        let (kernel, accepted_by) = (assessment.kernel, check::accepted_by(program, assessment));
+        diagnostic.notes.extend((kind == Kind::Unverifiable).then(|| match accepted_by {
+            Some(other) => format!(
+                "{kernel} refuses this, but {other} accepts the program: check for that with `--kernel {}`",
+                other.version()
+            ),
+            None => format!("this is the verdict of {kernel}'s verifier, for the host as well as the card"),
+        }));
+        Self { accepted_by: accepted_by.map(Kernel::version), ..Self::new(file, program, kind, diagnostic) }
     }
 
     /// One problem for each rule and source line, so that an unrolled loop is reported once.
@@ -196,6 +223,7 @@ fn describe(
     mended_by: Option<&str>,
 ) -> (Kind, Diagnostic) {
     let (kind, consequence) = match finding.rule.effect() {
+        _ if finding.rule.is_warning() => (Kind::Warning, None),
         Effect::WrongCode => {
             (Kind::WrongCode, Some("the driver accepts this, and the card may compute a wrong result"))
         }
@@ -211,21 +239,38 @@ fn describe(
     });
 
     let guide = finding.rule.guide();
-    let fix = finding.fix(program);
+    let map = finding.map.and_then(|map| program.maps.get(map.index()));
+    let fix = match map.map(MapDef::check_creation) {
+        Some(Err(invalid)) if finding.rule == Rule::InvalidMap => invalid.fix,
+        _ => finding.fix(program).to_owned(),
+    };
     let source = program.lines.values().next().map_or("", |line| &line.file);
     // The general advice for a language may not suit a helper or a map that has a fix of its own.
     let for_language = [("C", ".rs", &guide.c), ("Rust", ".c", &guide.rust)]
         .into_iter()
         .filter(|(_, other_language, _)| !source.ends_with(other_language) && fix == guide.fix)
         .filter_map(|(language, _, advice)| Some(format!("in {language}: {}", advice.as_ref()?)));
-    let mend = mended_by.map(|command| format!("`{command}` would mend this"));
+    let rewrite = mended_by.map(|command| format!("`{command}` would fix this"));
     let diagnostic = Diagnostic {
-        level: Level::ERROR,
+        level: if kind == Kind::Warning { Level::WARNING } else { Level::ERROR },
         code: finding.rule.code(),
         message: finding.message.clone(),
         labels: Vec::from_iter(finding.slot.map(|slot| (slot, String::new()))),
         notes: repeats.into_iter().chain(consequence.map(str::to_owned)).collect(),
-        helps: [fix.to_owned()].into_iter().chain(for_language).chain(mend).collect(),
+        helps: [fix.clone()].into_iter().chain(for_language).chain(rewrite).collect(),
     };
     (kind, diagnostic)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Location, SourceLine};
+
+    #[test]
+    fn a_column_counts_characters() {
+        let text = "größe = länge % 7;";
+        let column = text.find('%').unwrap() as u32 + 1;
+        let line = SourceLine { file: "a.c".into(), line: 1, column, text: text.into() };
+        assert_eq!(Location::from(&line).column, 15);
+    }
 }

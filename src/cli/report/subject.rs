@@ -4,7 +4,7 @@ use serde::Serialize;
 use xdpfit_bpf::{Program, Slot};
 use xdpfit_offload::Assessment;
 
-use super::problem::{Location, Problem};
+use super::problem::{Kind, Location, Problem};
 
 /// What every report says of a program.
 #[derive(Serialize)]
@@ -15,7 +15,9 @@ pub(crate) struct Subject {
     pub(crate) driver_insns: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) baseline_insns: Option<u32>,
+    /// What makes the program fail.
     pub(crate) diagnostics: Vec<Problem>,
+    pub(crate) warnings: Vec<Problem>,
     /// Where the program starts in its source.
     #[serde(skip)]
     pub(crate) start: Option<Location>,
@@ -29,7 +31,21 @@ impl Subject {
             driver_insns: assessment.image_size().map(|size| size.words),
             baseline_insns: None,
             diagnostics: Vec::new(),
+            warnings: Vec::new(),
             start: Location::of(program, Slot(0)),
         }
+    }
+
+    /// Sorts `problems` into errors and warnings.
+    pub(crate) fn add(&mut self, problems: impl IntoIterator<Item = Problem>) {
+        for problem in problems {
+            if problem.kind == Kind::Warning { &mut self.warnings } else { &mut self.diagnostics }
+                .push(problem);
+        }
+    }
+
+    /// The errors, then the warnings.
+    pub(crate) fn problems(&self) -> impl Iterator<Item = &Problem> {
+        self.diagnostics.iter().chain(&self.warnings)
     }
 }

@@ -60,7 +60,7 @@ impl Measured {
         let mut caveats = Vec::new();
         let ours = Compiled::of(program, profile, &mut caveats);
         if subject.driver_insns.is_none() && (needs_driver || ours.nfp_insns.is_none()) {
-            subject.diagnostics = Problem::all(file, program, profile, &assessment);
+            subject.add(Problem::all(file, program, profile, &assessment));
         } else {
             caveats.extend(driver_caveat(&assessment));
         }
