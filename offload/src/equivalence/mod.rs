@@ -1,33 +1,40 @@
-//! Running a result beside its input in the interpreter.
+//! Runs a rewritten program beside its input in the interpreter.
 //!
-//! Random packets would all fail the first check of a header. So the input's runs are watched: where a
-//! branch has not yet gone one way, the bytes that it tested are set to what it compared them with, and a
-//! key that is looked up gets an entry.
+//! [`explore`] makes up trials that reach the input's instructions. Both programs run each of them, and must
+//! agree on the verdict, the packet, the events and the maps. The result may have paths of its own, such as
+//! those of a division that became a routine, so it is explored as well.
+//!
+//! This is a test, not a proof. A [`Comparison`] says how much of the input it has covered.
 
-use std::collections::{BTreeSet, VecDeque};
-use std::ops::Range;
+mod assignment;
+mod coverage;
+mod decision;
+mod explore;
+mod expression;
+mod prefixes;
+mod shadow;
+mod solver;
+mod trace;
+mod trial;
 
-use xdpfit_bpf::{
-    AluOp, Fault, Helper, Insn, Interpreter, MapId, Operand, Program, Reg, Slot, Width, interpret,
-};
-use xdpfit_world::{Maps, Room, Verdict, World};
+use std::fmt;
 
-use crate::ir::only_asks_the_host;
-use crate::ports::is_printk;
+use xdpfit_bpf::helper::Effect;
+use xdpfit_bpf::{AluOp, Fault, Insn, Operand, Program, Reg, Slot, Width};
+use xdpfit_world::{MapId, Maps, Room, World};
 
-const MAX_PACKETS: usize = 2_000;
-const MAX_STEPS: usize = 1_000_000;
-/// Room for any headers, and for a loop over some payload.
-const PACKET_BYTES: usize = 320;
-const ETHERNET_HEADER: usize = 14;
-/// Larger maps would only take longer to make and to compare.
-const MAX_ENTRIES: u32 = 4096;
-/// From how many packets each way out of a branch is sought.
-const TRIES: usize = 3;
+use self::coverage::Coverage;
+use self::explore::explore_beyond;
+pub use self::explore::{Exploration, explore};
+pub use self::trial::Trial;
 
-/// A rewritten program does not do what its input does.
+/// A hash table of this many entries is quick to fill, so that an insertion fails.
+const SMALL_TABLE: u32 = 64;
+/// An array can still be indexed by a port. A larger one would only take longer to compare.
+const SMALL_ARRAY: u32 = 1 << 17;
+
+/// A rewritten program does not do what its input does, or could not be run beside it at all.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("once rewritten, `{program}` gives a different {what}")]
 #[non_exhaustive]
 pub struct Mismatch {
     /// The program's name.
@@ -36,213 +43,207 @@ pub struct Mismatch {
     pub what: &'static str,
     /// The last packet that was run. Earlier ones, and made-up entries, have left their mark on the maps.
     pub packet: Vec<u8>,
+    /// If no packet could be compared, the reason. Nothing is then known to differ, and `packet` is empty.
+    pub not_compared: Option<String>,
 }
 
-/// Returns the number of packets on which the two were seen to agree. They have the same maps.
-pub(crate) fn compare(input: &Program, result: &Program) -> Result<usize, Mismatch> {
-    let [input, result] = [input, result].map(runnable);
-    let Some(maps) = Maps::new(&input.maps).ok().filter(|_| input.code != result.code) else { return Ok(0) };
-    let (mut expected, mut found) = (World::new(maps.clone(), Room::CARD), World::new(maps, Room::CARD));
-    let mut guide = Guide::new(&input);
-    let mut compared = 0;
-    while let Some(packet) =
-        guide.packets.pop_front().filter(|_| compared < MAX_PACKETS && guide.steps < MAX_STEPS)
-    {
-        expected.receive(&packet);
-        found.receive(&packet);
-        let (verdict, other) = match (guide.run(&mut expected, &packet), interpret(&result, &mut found)) {
-            (Ok(verdict), other) => (verdict, other),
-            // The input needs more of the kernel than the interpreter has, and so than the card has.
-            (Err(_), _) => {
-                found = expected.clone();
-                guide.steps += MAX_STEPS / 100;
-                continue;
-            }
-        };
-        let differences = [
-            ("verdict", other != Ok(verdict)),
-            ("packet", found.packet.bytes() != expected.packet.bytes()),
-            ("event", found.events != expected.events),
-            ("queue", found.queue != expected.queue),
-            (
-                "map value",
-                guide
-                    .keys_seen
-                    .iter()
-                    .any(|(map, key)| value(&found, *map, key) != value(&expected, *map, key)),
-            ),
-        ];
-        if let Some((what, _)) = differences.into_iter().find(|&(_, differs)| differs) {
-            return Err(Mismatch { program: input.name.clone(), what, packet });
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { program, what, .. } = self;
+        match &self.not_compared {
+            None => write!(f, "once rewritten, `{program}` gives a different {what}"),
+            Some(reason) => write!(f, "`{program}` was rewritten, but no packet could be compared: {reason}"),
         }
-        compared += 1;
-        guide.add_entries([&mut expected.maps, &mut found.maps], packet);
-    }
-    match found.maps == expected.maps {
-        true => Ok(compared),
-        false => Err(Mismatch {
-            program: input.name.clone(),
-            what: "map value",
-            packet: found.packet.bytes().to_vec(),
-        }),
     }
 }
 
-fn value<'a>(world: &'a World, map: MapId, key: &[u8]) -> Option<&'a [u8]> {
-    world.maps.lookup(map, key).map(|handle| world.maps.value(handle))
+/// How far a rewritten program was seen to agree with its input.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// Whether the code differs from the input's. If not, nothing was run, and the rest is zero or empty.
+    pub is_changed: bool,
+    /// On how many packets the two agreed.
+    pub packets: usize,
+    /// How many instructions the input has, without those that the verifier shows to be dead.
+    pub instructions: usize,
+    /// Those of them that no compared packet reached, in order.
+    pub unreached: Vec<Slot>,
+    /// What stopped the first run of the input that the interpreter could not finish.
+    pub fault: Option<Fault>,
+}
+
+impl Comparison {
+    /// How many of the input's instructions the compared packets reached.
+    pub fn reached(&self) -> usize {
+        self.instructions - self.unreached.len()
+    }
+
+    /// Fails if the code of `program` has changed and no packet was compared.
+    pub fn require_packets(&self, program: &str) -> Result<(), Mismatch> {
+        if !self.is_changed || self.packets > 0 {
+            return Ok(());
+        }
+        let reason = self.fault.as_ref().map_or("its maps do not fit in memory".to_owned(), Fault::to_string);
+        Err(Mismatch {
+            program: program.to_owned(),
+            what: "",
+            packet: Vec::new(),
+            not_compared: Some(reason),
+        })
+    }
+}
+
+/// The number of packets on which the two were seen to agree.
+pub(crate) fn compare(input: &Program, result: &Program) -> Result<usize, Mismatch> {
+    side_by_side(input, result).map(|comparison| comparison.packets)
+}
+
+/// Runs `result` beside `input`, which has the same maps.
+///
+/// # Errors
+/// If they behave differently on some packet.
+pub fn side_by_side(input: &Program, result: &Program) -> Result<Comparison, Mismatch> {
+    if input.code == result.code {
+        return Ok(Comparison::default());
+    }
+    let [input, result] = [input, result].map(runnable);
+    let mut pair = Pair { input: Side::new(&input), result: Side::new(&result), packets: 0, fault: None };
+    pair.compare_in(Room::CARD)?;
+    // On a host a packet can grow in ways that fail on the card.
+    if !pair.input.coverage.is_complete() && moves_packet(&input) {
+        pair.compare_in(Room::KERNEL)?;
+    }
+    let coverage = pair.input.coverage;
+    let (instructions, unreached) = (coverage.live(), coverage.unreached().collect());
+    Ok(Comparison { is_changed: true, packets: pair.packets, instructions, unreached, fault: pair.fault })
+}
+
+fn moves_packet(program: &Program) -> bool {
+    let moves = |insn| matches!(insn, Insn::CallHelper { helper } if helper.effect() == Effect::MovesPacket);
+    program.code.iter().any(|(_, insn)| moves(insn))
 }
 
 /// The program with small maps, and with 0 from `bpf_printk` and from the helpers that read the host's state.
 fn runnable(program: &Program) -> Program {
     let mut runnable = program.clone();
-    runnable.maps.iter_mut().for_each(|map| map.max_entries = map.max_entries.min(MAX_ENTRIES));
-    let is_idle =
-        |insn| is_printk(insn) || matches!(insn, Insn::CallHelper { helper } if only_asks_the_host(helper));
-    for (slot, _) in program.code.iter().filter(|&(_, insn)| is_idle(insn)) {
-        runnable.code.replace(
-            slot,
-            Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R0, src: Operand::Imm(0) },
-        );
+    runnable.tail_callees = Default::default();
+    for map in &mut runnable.maps {
+        if map.kind.has_entries() {
+            map.max_entries = map.max_entries.min(if map.kind.is_hash() { SMALL_TABLE } else { SMALL_ARRAY });
+        }
+    }
+    let return_zero = Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R0, src: Operand::Imm(0) };
+    for (slot, insn) in program.code.iter() {
+        if matches!(insn, Insn::CallHelper { helper } if matches!(helper.effect(), Effect::Logs | Effect::ReadsClock | Effect::ReadsCpu))
+        {
+            runnable.code.replace(slot, return_zero);
+        }
     }
     runnable
 }
 
-struct Guide<'a> {
+/// One of the two programs, with the world that it acts on.
+struct Side<'a> {
     program: &'a Program,
-    packets: VecDeque<Vec<u8>>,
-    steps: usize,
-    random: fastrand::Rng,
-    /// For each slot, how often each way out of its branch has been sought; `TRIES` once it was taken.
-    sought: Vec<[usize; 2]>,
-    /// The keys that the last run passed to map helpers.
-    keys_seen: Vec<(MapId, Vec<u8>)>,
-    /// The keys that were given an entry, or passed over.
-    keys_settled: BTreeSet<(MapId, Vec<u8>)>,
+    world: World,
+    coverage: Coverage<'a>,
 }
 
-impl<'a> Guide<'a> {
+impl<'a> Side<'a> {
     fn new(program: &'a Program) -> Self {
-        let mut random = fastrand::Rng::with_seed(0);
-        let mut packets = VecDeque::from([vec![0; PACKET_BYTES], vec![0xff; PACKET_BYTES]]);
-        packets.extend((0..16).map(|_| Vec::from_iter((0..PACKET_BYTES).map(|_| random.u8(..)))));
-        packets.rotate_left(2);
-        let sought = vec![[0; 2]; program.code.len()];
-        Self {
-            program,
-            packets,
-            steps: 0,
-            random,
-            sought,
-            keys_seen: Vec::new(),
-            keys_settled: BTreeSet::new(),
+        Self { program, world: World::new(Maps::default(), Room::CARD), coverage: Coverage::new(program) }
+    }
+
+    /// Gives it fresh maps.
+    fn reset(&mut self, room: Room) {
+        // Maps that are too large give no trials, so nothing then runs in this world.
+        self.world = World::new(Maps::new(&self.program.maps).unwrap_or_default(), room);
+    }
+
+    fn explore(&self, room: Room) -> Exploration {
+        explore_beyond(self.program, room, self.coverage.clone())
+    }
+
+    fn value(&self, map: MapId, key: &[u8]) -> Option<&[u8]> {
+        self.world.maps.lookup(map, key).map(|handle| self.world.maps.value(handle))
+    }
+}
+
+struct Pair<'a> {
+    input: Side<'a>,
+    result: Side<'a>,
+    packets: usize,
+    fault: Option<Fault>,
+}
+
+impl Pair<'_> {
+    fn compare_in(&mut self, room: Room) -> Result<(), Mismatch> {
+        self.input.reset(room);
+        self.result.reset(room);
+        let Exploration { trials, fault } = self.input.explore(room);
+        self.fault = self.fault.take().or(fault);
+        self.compare(&trials)?;
+        if !trials.is_empty() {
+            self.compare(&self.result.explore(room).trials)?;
+        }
+        Ok(())
+    }
+
+    fn compare(&mut self, trials: &[Trial]) -> Result<(), Mismatch> {
+        for trial in trials {
+            trial.prepare(&mut self.input.world);
+            trial.prepare(&mut self.result.world);
+            // The second run meets what the first has left in the maps.
+            for _ in 0..2 {
+                self.run(trial).map_err(|what| self.mismatch(what, trial))?;
+            }
+        }
+        match trials.last() {
+            Some(last) if self.input.world.maps != self.result.world.maps => {
+                Err(self.mismatch("map value", last))
+            }
+            _ => Ok(()),
         }
     }
 
-    fn run(&mut self, world: &mut World, packet: &[u8]) -> Result<Verdict, Fault> {
-        self.keys_seen.clear();
-        let mut interpreter = Interpreter::new(self.program, world);
-        // The bytes of the packet that each register was last computed from, and the map last put in R1.
-        let (mut sources, mut map) = (<[Option<Range<usize>>; 11]>::default(), None);
-        loop {
-            let slot = interpreter.slot();
-            let insn = self.program.code.get(slot).unwrap_or(Insn::Exit);
-            let mut source =
-                insn.uses().filter_map(|reg| sources[reg.index()].clone()).reduce(|one, other| {
-                    let both = one.start.min(other.start)..one.end.max(other.end);
-                    if both.len() <= 8 { both } else { one }
-                });
-            match insn {
-                Insn::Load { size, base, offset, .. } => {
-                    let start =
-                        interpreter.packet_offset(interpreter.reg(base).wrapping_add_signed(offset.into()));
-                    source = start.map(|start| start..start + size.bytes() as usize);
-                }
-                Insn::LoadMap { map: loaded, .. } => map = Some(loaded),
-                Insn::CallHelper {
-                    helper: Helper::MAP_LOOKUP_ELEM | Helper::MAP_UPDATE_ELEM | Helper::MAP_DELETE_ELEM,
-                } => {
-                    let key = |map: MapId| {
-                        interpreter
-                            .read(interpreter.reg(Reg::R2), self.program.maps[map.index()].key_size as usize)
-                    };
-                    self.keys_seen.extend(map.and_then(|map| Some((map, key(map)?.to_vec()))));
-                }
-                Insn::Branch { .. } => self.seek_other_way(slot, &interpreter, &sources, packet),
-                _ => {}
-            }
-            if let Some(dst) = insn.defines() {
-                sources[dst.index()] = source;
-            }
-            self.steps += 1;
-            if let Some(result) = interpreter.step()? {
-                return Ok(Verdict::new(self.program.kind, result as u32));
-            }
-        }
-    }
+    /// Runs the trial's packet on both sides. An error is what differs.
+    fn run(&mut self, trial: &Trial) -> Result<(), &'static str> {
+        let Self { input, result, .. } = self;
+        let mut slots = Vec::new();
+        trial.deliver(&mut input.world);
+        let Ok(verdict) = trial.run(input.program, &mut input.world, |slot| slots.push(slot)) else {
+            // The input needs more of the kernel than the interpreter has, so it shows nothing.
+            result.world = input.world.clone();
+            return Ok(());
+        };
+        input.coverage.add(slots);
+        trial.deliver(&mut result.world);
+        let other = trial.run(result.program, &mut result.world, |slot| _ = result.coverage.add([slot]));
 
-    fn seek_other_way(
-        &mut self,
-        slot: Slot,
-        interpreter: &Interpreter<'_>,
-        sources: &[Option<Range<usize>>],
-        packet: &[u8],
-    ) {
-        let Insn::Branch { width, cond, left, right, .. } = self.program.code[slot] else { return };
-        let values = [
-            interpreter.reg(left),
-            match right {
-                Operand::Reg(reg) => interpreter.reg(reg),
-                Operand::Imm(imm) => imm as u64,
-            },
+        let (expected, found) = (&input.world, &result.world);
+        let mut tables = expected.maps.defs().filter(|(_, def)| trial::is_table(def.kind.storage()));
+        let differences = [
+            ("verdict", other != Ok(verdict)),
+            ("packet", found.packet.bytes() != expected.packet.bytes()),
+            ("event", found.events != expected.events),
+            ("queue", found.queue != expected.queue),
+            ("map value", tables.any(|(map, _)| found.maps.entries(map) != expected.maps.entries(map))),
+            (
+                "map value",
+                trial.entries.iter().any(|(map, key, _)| result.value(*map, key) != input.value(*map, key)),
+            ),
         ];
-        let way = usize::from(cond.holds(width, values[0], values[1]));
-        let sought = &mut self.sought[slot.index()];
-        sought[way] = TRIES;
-        if sought[1 - way] == TRIES {
-            return;
-        }
-        sought[1 - way] += 1;
-
-        if let [Some(one), Some(other)] = values.map(|value| interpreter.packet_offset(value)) {
-            let length = one.min(other).clamp(ETHERNET_HEADER + 1, packet.len().max(ETHERNET_HEADER + 1));
-            self.packets
-                .extend([length - 1, length].map(|length| packet.iter().copied().take(length).collect()));
-            return;
-        }
-        for (reg, wanted) in [(Some(left), values[1]), (right.reg(), values[0])] {
-            let Some(range) =
-                reg.and_then(|reg| sources[reg.index()].clone()).filter(|range| range.end <= packet.len())
-            else {
-                continue;
-            };
-            for value in
-                [wanted, wanted.wrapping_add(1), wanted.wrapping_sub(1), !wanted, self.random.u64(..)]
-            {
-                let mut changed = packet.to_vec();
-                changed[range.clone()].copy_from_slice(&value.to_le_bytes()[..range.len()]);
-                self.packets.push_back(changed.clone());
-                changed[range.clone()].reverse();
-                self.packets.extend((range.len() > 1).then_some(changed));
-            }
-        }
+        self.packets += 1;
+        differences.into_iter().find(|&(_, differs)| differs).map_or(Ok(()), |(what, _)| Err(what))
     }
 
-    /// Gives most of the last run's new keys an entry, and then has its packet run again.
-    fn add_entries(&mut self, mut all_maps: [&mut Maps; 2], packet: Vec<u8>) {
-        let mut is_changed = false;
-        for (map, key) in std::mem::take(&mut self.keys_seen) {
-            let def = &self.program.maps[map.index()];
-            // Now and then an entry gets a new value, since those of arrays decide what a program does.
-            let is_due = self.keys_settled.insert((map, key.clone())) || self.random.u8(..) < 16;
-            if is_due && def.kind.has_entries() && self.random.u8(..) < 192 {
-                let most = [1, 3, u8::MAX][self.random.usize(..3)];
-                let byte = |index: u32| {
-                    if most == u8::MAX || index.is_multiple_of(4) { self.random.u8(..=most) } else { 0 }
-                };
-                let value = Vec::from_iter((0..def.value_size).map(byte));
-                all_maps.iter_mut().for_each(|maps| is_changed |= maps.update(map, &key, &value, 0).is_ok());
-            }
+    fn mismatch(&self, what: &'static str, trial: &Trial) -> Mismatch {
+        Mismatch {
+            program: self.input.program.name.clone(),
+            what,
+            packet: trial.packet.clone(),
+            not_compared: None,
         }
-        self.packets.extend(is_changed.then_some(packet));
     }
 }

@@ -1,0 +1,65 @@
+//! A made-up packet, with the entries and the host's state that take it down one path.
+
+use xdpfit_bpf::{Fault, Helper, Insn, Interpreter, MapId, Program, Reg, Slot};
+use xdpfit_world::{Storage, Verdict, World};
+
+/// One packet to run, and all else that decides its path.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Trial {
+    /// The packet: 14 to 2,047 bytes.
+    pub packet: Vec<u8>,
+    /// The map, key and value of all that is in hash tables and tries, and of what the run reads in arrays.
+    pub entries: Vec<(MapId, Vec<u8>, Vec<u8>)>,
+    /// The time in nanoseconds.
+    pub clock: u64,
+    /// What the first calls of `bpf_get_prandom_u32` return.
+    pub random: Vec<u32>,
+}
+
+impl Trial {
+    /// Leaves just this trial's entries in the hash tables and tries, and has the packet arrive.
+    pub fn prepare(&self, world: &mut World) {
+        let tables = world.maps.defs().filter(|(_, def)| is_table(def.kind.storage())).map(|(map, _)| map);
+        for map in Vec::from_iter(tables) {
+            world.maps.clear(map);
+        }
+        for (map, key, value) in &self.entries {
+            // A table may be full. That is a state worth running in, too.
+            let _ = world.maps.update(*map, key, value, 0);
+        }
+        self.deliver(world);
+    }
+
+    pub(super) fn deliver(&self, world: &mut World) {
+        world.receive(&self.packet);
+    }
+
+    /// Interprets `program` with this trial's random numbers, and tells `visit` of each instruction.
+    pub(super) fn run(
+        &self,
+        program: &Program,
+        world: &mut World,
+        mut visit: impl FnMut(Slot),
+    ) -> Result<Verdict, Fault> {
+        let mut random = self.random.iter();
+        let mut interpreter = Interpreter::new(program, world);
+        loop {
+            let slot = interpreter.slot();
+            visit(slot);
+            if let Some(result) = interpreter.step()? {
+                return Ok(Verdict::new(program.kind, result as u32));
+            }
+            if matches!(program.code[slot], Insn::CallHelper { helper: Helper::GET_PRANDOM_U32 })
+                && let Some(&number) = random.next()
+            {
+                interpreter.set_reg(Reg::R0, number.into());
+            }
+        }
+    }
+}
+
+/// Whether maps that are stored so have entries that come and go.
+pub(super) fn is_table(storage: Storage) -> bool {
+    matches!(storage, Storage::Hash | Storage::LruHash | Storage::Trie)
+}
