@@ -9,6 +9,7 @@ pub mod check;
 #[doc(hidden)]
 pub mod cli;
 mod object_file;
+pub mod opt;
 pub mod packet;
 pub mod run;
 
