@@ -6,7 +6,7 @@ mod prometheus;
 mod snapshot;
 mod text;
 
-use std::io::Write;
+use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -14,8 +14,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use self::history::History;
+use self::plot::Plot;
+use self::prometheus::Sequence;
 use self::snapshot::{Interval, Snapshot};
-use crate::cli::common::output::{print_json, spare_inputs, stdout, write_file};
+use self::text::HistoryTable;
+use crate::cli::common::output::{spare_inputs, stdout, write_file};
 use crate::cli::common::status::Status;
 use crate::cli::common::terminal::warning;
 use crate::cli::device;
@@ -87,7 +91,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         let (snapshot, outcome) = Snapshot::take(interface);
         // A script is told "unknown" in its own format; a person needs only the error.
         if outcome.is_ok() || args.format != Format::Text {
-            print(&snapshot, None, args.format)?;
+            print(&snapshot, None, args.format, Sequence::Only)?;
         }
         outcome?;
     }
@@ -107,10 +111,20 @@ fn follow(interface: &str, period: Duration, count: u64, format: Format) -> Resu
     outcome?;
     let mut earlier_at = Instant::now();
     let mut was_readable = true;
-    for _ in (1..).take_while(|&number| count == 0 || number <= count) {
+    for number in (1..).take_while(|&number| count == 0 || number <= count) {
         thread::sleep(period);
         let ((later, outcome), later_at) = (Snapshot::take(interface), Instant::now());
-        print(&later, Some(&Interval::between(&earlier, &later, Some(later_at - earlier_at))), format)?;
+        let sequence = match (count, number) {
+            (1, _) => Sequence::Only,
+            (_, 1) => Sequence::First,
+            _ => Sequence::Later,
+        };
+        print(
+            &later,
+            Some(&Interval::between(&earlier, &later, Some(later_at - earlier_at))),
+            format,
+            sequence,
+        )?;
         match &outcome {
             Ok(()) => (earlier, earlier_at) = (later, later_at),
             Err(error) if was_readable => warning(error),
@@ -121,7 +135,7 @@ fn follow(interface: &str, period: Duration, count: u64, format: Format) -> Resu
     Ok(())
 }
 
-fn print(snapshot: &Snapshot, interval: Option<&Interval>, format: Format) -> Result<()> {
+fn print(snapshot: &Snapshot, interval: Option<&Interval>, format: Format, sequence: Sequence) -> Result<()> {
     #[derive(Serialize)]
     struct Document<'a> {
         #[serde(flatten)]
@@ -133,7 +147,7 @@ fn print(snapshot: &Snapshot, interval: Option<&Interval>, format: Format) -> Re
         Format::Text => text::counters(snapshot, interval) + if interval.is_some() { "\n" } else { "" },
         // One line, so that several intervals are JSON Lines.
         Format::Json => serde_json::to_string(&Document { snapshot, interval })? + "\n",
-        Format::Prometheus => prometheus::exposition(snapshot, interval),
+        Format::Prometheus => prometheus::exposition(snapshot, interval, sequence),
     };
     Ok(stdout().write_all(text.as_bytes())?)
 }
@@ -143,13 +157,36 @@ fn report(path: &Path, args: &Args) -> Result<()> {
         args.format != Format::Prometheus,
         "--report prints text or JSON; Prometheus keeps its own history"
     );
+    let history = History::open(path, args.iface.as_deref())?;
     spare_inputs(args.plot.as_deref(), [path])?;
-    let rows = history::read(path, args.iface.as_deref())?;
+    // The first reading finds any fault before anything is printed.
+    let (mut table, mut plot, mut is_empty) = (HistoryTable::new(), Plot::default(), true);
+    let damage = history.read(&mut |row| {
+        is_empty = false;
+        if args.format == Format::Text {
+            table.measure(row);
+        }
+        if args.plot.is_some() { plot.add(row) } else { Ok(()) }
+    })?;
+    damage.warn(path);
     if let Some(image) = &args.plot {
-        write_file(image, plot::svg(&rows)?.as_bytes())?;
+        write_file(image, plot.svg()?.as_bytes())?;
     }
-    match args.format {
-        Format::Json => print_json(&serde_json::json!({ "intervals": rows })),
-        _ => Ok(stdout().write_all(text::history(&rows).as_bytes())?),
+
+    let mut out = BufWriter::new(stdout());
+    if args.format == Format::Json {
+        write!(out, "{{\"intervals\": [")?;
+        let mut separator = "";
+        history.read(&mut |row| {
+            write!(out, "{}\n  ", std::mem::replace(&mut separator, ","))?;
+            Ok(serde_json::to_writer(&mut out, row)?)
+        })?;
+        writeln!(out, "\n]}}")?;
+    } else if is_empty {
+        writeln!(out, "there is only one snapshot, and so no change yet")?;
+    } else {
+        table.print_header(&mut out)?;
+        history.read(&mut |row| Ok(table.print(&mut out, row)?))?;
     }
+    Ok(out.flush()?)
 }

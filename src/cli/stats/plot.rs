@@ -21,14 +21,74 @@ const SERIES: [(Counter, RGBColor); 3] = [
 ];
 const RESET_SHADE: RGBColor = RGBColor(221, 221, 221);
 
-pub(super) fn svg(rows: &[Row]) -> Result<String> {
-    let interface = &rows.first().context("a plot takes at least two snapshots")?.interface;
-    ensure!(rows.iter().all(|row| row.interface == *interface), "choose the interface to plot with --iface");
+/// Several for each pixel.
+const MAX_LEVELS: usize = 4096;
+
+/// The rates of one interval, or the highest of several that follow each other.
+#[derive(Clone, Copy)]
+struct Level {
+    from: SystemTime,
+    to: SystemTime,
+    /// By [`SERIES`].
+    rates: [Option<f64>; 3],
+    reset: bool,
+    intervals: usize,
+}
+
+impl Level {
+    fn join(self, next: Self) -> Self {
+        let peak = |series: usize| self.rates[series].into_iter().chain(next.rates[series]).reduce(f64::max);
+        Self {
+            from: self.from.min(next.from),
+            to: self.to.max(next.to),
+            rates: std::array::from_fn(peak),
+            reset: self.reset || next.reset,
+            intervals: self.intervals + next.intervals,
+        }
+    }
+}
+
+/// The levels of a history of any length. Whenever there are too many, each two become one.
+#[derive(Default)]
+pub(super) struct Plot {
+    interface: Option<String>,
+    levels: Vec<Level>,
+    halvings: u32,
+}
+
+impl Plot {
+    pub(super) fn add(&mut self, row: &Row) -> Result<()> {
+        let interface = self.interface.get_or_insert_with(|| row.interface.clone());
+        ensure!(row.interface == *interface, "choose the interface to plot with --iface");
+        if self.levels.len() == MAX_LEVELS {
+            self.levels =
+                self.levels.as_chunks().0.iter().map(|&[first, second]| first.join(second)).collect();
+            self.halvings += 1;
+        }
+        let rates = SERIES.map(|(counter, _)| row.interval.rates.get(counter, Unit::Packets));
+        let level = Level { from: row.from, to: row.to, rates, reset: row.interval.reset, intervals: 1 };
+        match self.levels.last_mut() {
+            Some(last) if last.intervals < 1 << self.halvings => *last = last.join(level),
+            _ => self.levels.push(level),
+        }
+        Ok(())
+    }
+
+    pub(super) fn svg(&self) -> Result<String> {
+        let interface = safe(self.interface.as_ref().context("a plot takes at least two snapshots")?);
+        let peaks = match self.halvings {
+            0 => String::new(),
+            halvings => format!(", the highest of every {} intervals", 1 << halvings),
+        };
+        draw(&self.levels, &format!("Packets a second on {interface}{peaks}"))
+    }
+}
+
+fn draw(rows: &[Level], caption: &str) -> Result<String> {
     let start = rows.iter().map(|row| row.from.min(row.to)).min().unwrap_or(SystemTime::UNIX_EPOCH);
     let x = |time: SystemTime| time.duration_since(start).unwrap_or_default().as_secs_f64();
-    let rate = |row: &Row, counter| row.interval.rates.get(counter, Unit::Packets);
     let width = rows.iter().map(|row| x(row.to)).fold(1.0, f64::max);
-    let rates = rows.iter().flat_map(|row| SERIES.map(|(counter, _)| rate(row, counter))).flatten();
+    let rates = rows.iter().flat_map(|row| row.rates).flatten();
     // The legend needs room above the lines.
     let height = rates.fold(1.0, f64::max) * 1.3;
 
@@ -36,7 +96,7 @@ pub(super) fn svg(rows: &[Row]) -> Result<String> {
     let area = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
     area.fill(&WHITE)?;
     let mut chart = ChartBuilder::on(&area)
-        .caption(format!("Packets a second on {}", safe(interface)), (FONT, 20))
+        .caption(caption, (FONT, 20))
         .margin(16)
         .margin_right(72)
         .x_label_area_size(44)
@@ -54,15 +114,15 @@ pub(super) fn svg(rows: &[Row]) -> Result<String> {
         .label_style((FONT, 14))
         .draw()?;
 
-    let resets = rows.iter().filter(|row| row.interval.reset);
-    let band = |row: &Row| Rectangle::new([(x(row.from), 0.0), (x(row.to), height)], RESET_SHADE.filled());
+    let resets = rows.iter().filter(|row| row.reset);
+    let band = |row: &Level| Rectangle::new([(x(row.from), 0.0), (x(row.to), height)], RESET_SHADE.filled());
     if resets.clone().next().is_some() {
         let key = |(x, y)| Rectangle::new([(x, y - 5), (x + 20, y + 5)], RESET_SHADE.filled());
         chart.draw_series(resets.map(band))?.label("reset").legend(key);
     }
-    for (counter, colour) in SERIES {
+    for (series, (counter, colour)) in SERIES.into_iter().enumerate() {
         let style = colour.stroke_width(2);
-        let level = |row: &Row| rate(row, counter).map(|rate| [(x(row.from), rate), (x(row.to), rate)]);
+        let level = |row: &Level| row.rates[series].map(|rate| [(x(row.from), rate), (x(row.to), rate)]);
         let runs = rows.split(|row| level(row).is_none()).filter(|run| !run.is_empty());
         let lines = runs
             .map(|run| PathElement::new(run.iter().filter_map(level).flatten().collect::<Vec<_>>(), style));

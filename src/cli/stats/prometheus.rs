@@ -33,17 +33,31 @@ const FAMILIES: [Family; 3] = [
     Family { prefix: "web_", help: "to or from TCP port 80", members: &[(Counter::Web, "")] },
 ];
 
-pub(super) fn exposition(snapshot: &Snapshot, interval: Option<&Interval>) -> String {
+/// Where a snapshot stands in the output. A metric may be described only once, and samples of one series need times
+/// to tell them apart. A single one has no time, since node_exporter refuses that.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sequence {
+    Only,
+    First,
+    Later,
+}
+
+pub(super) fn exposition(snapshot: &Snapshot, interval: Option<&Interval>, sequence: Sequence) -> String {
     let interface = snapshot.interface.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let time = snapshot.time.duration_since(UNIX_EPOCH).ok().filter(|_| sequence != Sequence::Only);
+    let time = time.map(|time| format!(" {}", time.as_millis())).unwrap_or_default();
     let mut text = String::new();
-    let mut metric = |name: &str, kind: &str, help: &str, samples: Vec<(&str, Option<String>)>| {
-        text += &format!("# HELP xdpfit_{name} {help}.\n# TYPE xdpfit_{name} {kind}\n");
-        for (labels, value) in samples {
-            text.extend(
-                value.map(|value| format!("xdpfit_{name}{{interface=\"{interface}\"{labels}}} {value}\n")),
-            );
-        }
-    };
+    let mut metric =
+        |name: &str, kind: &str, help: &str, samples: Vec<(&str, Option<String>)>| {
+            if sequence != Sequence::Later {
+                text += &format!("# HELP xdpfit_{name} {help}.\n# TYPE xdpfit_{name} {kind}\n");
+            }
+            for (labels, value) in samples {
+                text.extend(value.map(|value| {
+                    format!("xdpfit_{name}{{interface=\"{interface}\"{labels}}} {value}{time}\n")
+                }));
+            }
+        };
     let flag = |is_set: bool| vec![("", Some(u8::from(is_set).to_string()))];
 
     metric("up", "gauge", "Whether the filter could be opened", flag(snapshot.since.is_some()));

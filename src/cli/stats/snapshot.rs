@@ -3,9 +3,11 @@
 //! A counter that has gone down was reset. So was one that has gone up, if the maps are not the same ones; each
 //! reading therefore carries the time at which they were created.
 
-use std::collections::HashMap;
+use std::fmt;
+use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use xdpfit_loader::filter::{Counter, Filter};
 use xdpfit_loader::{Error, Interface};
@@ -29,9 +31,13 @@ fn columns() -> impl Iterator<Item = (Counter, Unit)> {
     Counter::ALL.iter().flat_map(|&counter| UNITS.map(|unit| (counter, unit)))
 }
 
-fn json_name(counter: Counter, unit: Unit) -> String {
-    format!("{}{}", counter.name(), if unit == Unit::Bytes { "_bytes" } else { "" })
-}
+/// For each of the [`columns`].
+static JSON_NAMES: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let name = |(counter, unit): (Counter, Unit)| {
+        format!("{}{}", counter.name(), if unit == Unit::Bytes { "_bytes" } else { "" })
+    };
+    columns().map(name).collect()
+});
 
 impl<T: Copy> Figures<T> {
     fn from_fn(mut figure: impl FnMut(Counter, Unit) -> Option<T>) -> Self {
@@ -45,14 +51,31 @@ impl<T: Copy> Figures<T> {
 
 impl<T: Serialize> Serialize for Figures<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(columns().map(|(counter, unit)| json_name(counter, unit)).zip(&self.0))
+        serializer.collect_map(JSON_NAMES.iter().zip(&self.0))
     }
 }
 
 impl<'de> Deserialize<'de> for Figures<u64> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let by_name = HashMap::<String, Option<u64>>::deserialize(deserializer)?;
-        Ok(Self::from_fn(|counter, unit| *by_name.get(&json_name(counter, unit))?))
+        deserializer.deserialize_map(Self::from_fn(|_, _| None))
+    }
+}
+
+/// Fills in the figures that are there. Those of a later version are passed over.
+impl<'de> Visitor<'de> for Figures<u64> {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("counters by name")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some((name, figure)) = entries.next_entry::<String, _>()? {
+            if let Some(column) = JSON_NAMES.iter().position(|known| *known == name) {
+                self.0[column] = figure;
+            }
+        }
+        Ok(self)
     }
 }
 

@@ -1,12 +1,15 @@
 //! Counters and their history as tables.
 
+use std::fmt::Display;
+use std::io::{self, Write};
+
 use humantime::format_rfc3339_seconds;
 use xdpfit_loader::filter::Counter;
 
 use super::history::Row;
 use super::snapshot::{Interval, Snapshot, UNITS, Unit};
 use crate::cli::common::output::table;
-use crate::cli::common::terminal::safe;
+use crate::cli::common::terminal::{inert, safe};
 
 pub(super) fn counters(snapshot: &Snapshot, interval: Option<&Interval>) -> String {
     let mut header = vec!["counter", "packets", "bytes"];
@@ -22,24 +25,60 @@ pub(super) fn counters(snapshot: &Snapshot, interval: Option<&Interval>) -> Stri
     format!("{interface} at {time}{}\n{}", since.unwrap_or_default(), table(header, 1.., rows))
 }
 
-pub(super) fn history(rows: &[Row]) -> String {
-    if rows.is_empty() {
-        return "there is only one snapshot, and so no change yet\n".to_owned();
+/// A table that is too long to hold: every row is measured first, and printed afterwards.
+pub(super) struct HistoryTable {
+    widths: Vec<usize>,
+}
+
+impl HistoryTable {
+    /// How many columns, from the left, are not numbers.
+    const TEXT_COLUMNS: usize = 2;
+
+    pub(super) fn new() -> Self {
+        Self { widths: Self::titles().map(str::len).collect() }
     }
-    let mut header = vec!["until", "interface", "seconds"];
-    header.extend(Counter::ALL.iter().map(|counter| counter.name()).chain(["pass/s", "drop/s"]));
-    let rows = rows.iter().map(|Row { interface, to, interval, .. }| {
+
+    fn titles() -> impl Iterator<Item = &'static str> {
+        let counters = Counter::ALL.iter().map(|counter| counter.name());
+        ["until", "interface", "seconds"].into_iter().chain(counters).chain(["pass/s", "drop/s"])
+    }
+
+    fn cells(Row { interface, to, interval, .. }: &Row) -> impl Iterator<Item = String> {
         let seconds = cell(interval.seconds.map(|seconds| format!("{seconds:.1}")), false);
-        let mut cells = vec![format_rfc3339_seconds(*to).to_string(), interface.clone(), seconds];
-        cells.extend(
-            Counter::ALL
-                .iter()
-                .map(|&counter| cell(interval.changes.get(counter, Unit::Packets), interval.reset)),
-        );
-        cells.extend([Counter::Pass, Counter::Drop].map(|counter| rate(interval, counter, Unit::Packets)));
-        cells
-    });
-    table(header, 2.., rows)
+        let changes = Counter::ALL
+            .iter()
+            .map(|&counter| cell(interval.changes.get(counter, Unit::Packets), interval.reset));
+        let rates = [Counter::Pass, Counter::Drop].map(|counter| rate(interval, counter, Unit::Packets));
+        [format_rfc3339_seconds(*to).to_string(), inert(&safe(interface)), seconds]
+            .into_iter()
+            .chain(changes)
+            .chain(rates)
+    }
+
+    pub(super) fn measure(&mut self, row: &Row) {
+        for (width, cell) in self.widths.iter_mut().zip(Self::cells(row)) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+
+    pub(super) fn print_header(&self, out: &mut impl Write) -> io::Result<()> {
+        self.print_cells(out, Self::titles())
+    }
+
+    pub(super) fn print(&self, out: &mut impl Write, row: &Row) -> io::Result<()> {
+        self.print_cells(out, Self::cells(row))
+    }
+
+    fn print_cells(&self, out: &mut impl Write, cells: impl Iterator<Item = impl Display>) -> io::Result<()> {
+        for (column, (cell, &width)) in cells.zip(&self.widths).enumerate() {
+            match column {
+                0 => write!(out, " {cell:width$}")?,
+                1..Self::TEXT_COLUMNS => write!(out, "  {cell:width$}")?,
+                _ => write!(out, "  {cell:>width$}")?,
+            }
+        }
+        writeln!(out)
+    }
 }
 
 fn rate(interval: &Interval, counter: Counter, unit: Unit) -> String {

@@ -35,7 +35,7 @@ impl Scratch {
     }
 
     /// A shell command, in which `$XDPFIT` is the binary and `$ROOT` the repository.
-    fn command(&self, line: &str) -> Command {
+    pub(crate) fn command(&self, line: &str) -> Command {
         let mut command = Command::new("sh");
         command
             .args(["-ec", line])

@@ -3,7 +3,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use super::bed::Bed;
-use crate::support::Scratch;
+use crate::support::{Finished, Scratch};
 
 /// Steady traffic, a line cut short, a failed reading, new maps with larger counts, one unknown counter, and
 /// counters that were set back.
@@ -63,6 +63,38 @@ fn files_that_are_no_history_are_refused() {
 }
 
 #[test]
+fn a_snapshot_is_added_only_to_a_file_of_snapshots() {
+    let folder = Scratch::new();
+    for other in [super::bed::RULES, "192.0.2.1\n", "{\"version\":1,\"programs\":[]}"] {
+        folder.file("other", other);
+        folder.xdpfit("stats --iface absent0 --save other").says(2, &["other", "not a file of snapshots"]);
+        assert_eq!(fs::read_to_string(folder.path("other")).unwrap(), other);
+    }
+}
+
+/// Holding the rows would take several times what the file does.
+#[test]
+fn a_long_history_is_reported_in_less_memory_than_its_size_and_from_a_pipe() {
+    const MINUTES: u64 = 30_000;
+    let (folder, first) = (Scratch::new(), HISTORY.lines().next().unwrap());
+    let mut snapshot: Value = serde_json::from_str(first).unwrap();
+    let line = |minute: u64| {
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(60 * minute);
+        snapshot["time"] = humantime::format_rfc3339(time).to_string().into();
+        snapshot["counters"]["pass"] = (60 * minute + if minute >= 777 { 59_940 } else { 0 }).into();
+        format!("{snapshot}\n")
+    };
+    folder.file("history", String::from_iter((0..MINUTES).map(line)));
+    let report = "ulimit -d 10000; cat history | $XDPFIT stats --report /dev/stdin --plot rates.svg";
+    let table = Finished::of(&mut folder.command(report)).succeeds();
+    assert_eq!(table.lines().count() as u64, MINUTES);
+    assert!(table.lines().all(|line| line.len() == table.find('\n').unwrap()));
+    let plot = fs::read_to_string(folder.path("rates.svg")).unwrap();
+    // The axis reaches the one minute of 1,000 packets a second.
+    assert!(plot.contains("highest of every 8 intervals") && plot.contains("1200.0") && plot.len() < 1 << 20);
+}
+
+#[test]
 fn snapshots_survive_a_crash_an_unload_and_each_other() {
     let Some(bed) = Bed::with_filter("") else { return };
     bed.folder.file("history", &HISTORY[..50]);
@@ -109,6 +141,13 @@ fn prometheus_gets_totals_and_rates_and_no_false_zero() {
     ] {
         assert!(text.lines().any(|found| found == line), "{text}");
     }
+    let twice = bed.xdpfit("stats --format prometheus --interval 0.01 --count 2").succeeds();
+    let starting = |start| Vec::from_iter(twice.lines().filter(|line| line.starts_with(start)));
+    assert_eq!(
+        ["# HELP xdpfit_up ", "# TYPE xdpfit_up ", "xdpfit_up{"].map(|start| starting(start).len()),
+        [1, 1, 2]
+    );
+    assert_ne!(starting("xdpfit_up{")[0], starting("xdpfit_up{")[1]);
     bed.xdpfit("unload").succeeds();
     let text = bed.xdpfit("stats --format prometheus").stdout;
     assert!(
