@@ -7,7 +7,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::netlink::Failure;
-use crate::{Attachment, Error, Interface, Lab, Mode, sys};
+use crate::{Attachment, Error, Interface, Lab, Mode, pins, sys};
 
 /// The most of a packet that a program can address on CoreNIC.
 const CARD_INLINE_MTU: u32 = 1888;
@@ -17,6 +17,7 @@ pub fn unload(interface: &Interface, force: bool) -> Result<Vec<Attachment>, Err
     let attachments = removable_attachments(interface, force)?;
     for attachment in &attachments {
         detach(interface, attachment, link_of(interface, attachment)?)?;
+        pins::remove(interface, attachment)?;
     }
     Ok(attachments)
 }
@@ -60,7 +61,8 @@ pub(crate) fn replace(interface: &Interface, old: &[Attachment], new: &Attachmen
         }
         return Err(error);
     }
-    other_side.map_or(Ok(()), |(attachment, link)| detach(interface, attachment, link))
+    other_side.map_or(Ok(()), |(attachment, link)| detach(interface, attachment, link))?;
+    old.iter().try_for_each(|attachment| pins::remove(interface, attachment))
 }
 
 /// Other loaders may attach through a BPF link, which netlink cannot touch.
@@ -93,7 +95,7 @@ fn explain(interface: &Interface, mode: Mode, program: BorrowedFd, failure: Fail
             too_large(Some(CARD_INLINE_MTU))
         }
         (Mode::Native, errno) if errno == libc::ERANGE || blames_mtu => {
-            too_large(interface.is_veth.then(|| largest_veth_mtu(program)).flatten())
+            too_large(interface.peer.and_then(|_| largest_veth_mtu(program)))
         }
         (Mode::Native, libc::EOPNOTSUPP) => Error::UnsupportedMode { interface: name, mode },
         _ => swap_error(interface, format!("attach the program to {name} in {mode} mode"), failure),

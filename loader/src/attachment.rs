@@ -3,6 +3,7 @@
 //! A program that xdpfit loads gets one extra map, named `xdpfit`, that holds a [`Record`]. The record so lives
 //! exactly as long as the program, in no file, and is seen from every mount namespace.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::SystemTime;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use xdpfit_bpf::{MapDef, MapKind};
 
 use crate::sys::{self, Map, MapExtras, OpenProgram};
-use crate::{Error, Interface, Mode};
+use crate::{Error, Interface, LiveMap, Mode};
 
 const RECORD_MAP: &str = "xdpfit";
 const RECORD_VERSION: u32 = 1;
@@ -30,11 +31,25 @@ pub struct Record {
     pub source: String,
     /// When its maps were created. A filter that takes over another's counters takes over this too.
     pub since: SystemTime,
+    /// What the caller of [`load`](crate::load) wanted kept with it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub notes: BTreeMap<String, String>,
+    /// The full name of each map, by the kernel's id for it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) map_names: BTreeMap<u32, String>,
 }
 
 impl Record {
     pub(crate) fn new(program: &str, source: &str, since: SystemTime) -> Self {
-        Self { version: RECORD_VERSION, program: program.to_owned(), source: source.to_owned(), since }
+        let (program, source) = (program.to_owned(), source.to_owned());
+        Self {
+            version: RECORD_VERSION,
+            program,
+            source,
+            since,
+            notes: BTreeMap::new(),
+            map_names: BTreeMap::new(),
+        }
     }
 
     pub(crate) fn bind_to(&self, program: BorrowedFd) -> io::Result<()> {
@@ -63,8 +78,16 @@ pub struct Attachment {
 
 impl Attachment {
     pub(crate) fn open(mode: Mode, id: u32) -> io::Result<Self> {
-        let program = sys::open_program(id)?;
-        Ok(Self { mode, id, record: Record::of(&program), program })
+        let mut program = sys::open_program(id)?;
+        let record = Record::of(&program);
+        for (def, map) in &mut program.maps {
+            if let Some(name) =
+                record.as_ref().and_then(|record| record.map_names.get(&sys::map_id(map.as_fd()).ok()?))
+            {
+                def.name.clone_from(name);
+            }
+        }
+        Ok(Self { mode, id, record, program })
     }
 
     /// Where it runs.
@@ -85,6 +108,17 @@ impl Attachment {
     /// What xdpfit noted when it loaded the program, or `None` if something else did.
     pub fn record(&self) -> Option<&Record> {
         self.record.as_ref()
+    }
+
+    /// The program's maps.
+    pub fn maps(&self) -> impl Iterator<Item = LiveMap<'_>> {
+        let own = self.program.maps.iter().filter(|(def, _)| def.name != RECORD_MAP);
+        own.map(|(def, map)| LiveMap { def, map })
+    }
+
+    /// The program's map with this name.
+    pub fn map(&self, name: &str) -> Option<LiveMap<'_>> {
+        self.maps().find(|map| map.def.name == name)
     }
 
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {

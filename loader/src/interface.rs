@@ -8,13 +8,13 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 
 use aya_obj::generated::{XDP_FLAGS_DRV_MODE, XDP_FLAGS_HW_MODE, XDP_FLAGS_REPLACE, XDP_FLAGS_SKB_MODE};
 use netlink_packet_core::NLM_F_DUMP;
-use netlink_sys::protocols::{NETLINK_GENERIC, NETLINK_ROUTE};
+use netlink_sys::protocols::NETLINK_ROUTE;
 
 use crate::Error;
 use crate::netlink::{Attributes, Body, Failure, request};
+use crate::veth::Peer;
 
 const LINK_HEADER_BYTES: usize = 16;
-const GENERIC_HEADER_BYTES: usize = 4;
 
 const IFLA_XDP_FD: u16 = 1;
 const IFLA_XDP_FLAGS: u16 = 3;
@@ -22,11 +22,6 @@ const IFLA_XDP_DRV_PROG_ID: u16 = 5;
 const IFLA_XDP_SKB_PROG_ID: u16 = 6;
 const IFLA_XDP_HW_PROG_ID: u16 = 7;
 const IFLA_XDP_EXPECTED_FD: u16 = 8;
-
-const NETDEV_CMD_DEV_GET: u8 = 1;
-const NETDEV_A_DEV_IFINDEX: u16 = 1;
-const NETDEV_A_DEV_XDP_FEATURES: u16 = 3;
-const NETDEV_XDP_ACT_NDO_XMIT: u64 = 4;
 
 /// Where an XDP program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,7 +70,8 @@ pub struct Interface {
     pub(crate) index: u32,
     pub(crate) mtu: u32,
     pub(crate) max_mtu: Option<u32>,
-    pub(crate) is_veth: bool,
+    /// Only a veth has one.
+    pub(crate) peer: Option<Peer>,
     /// The id of the program in each mode that has one.
     pub(crate) program_ids: Vec<(Mode, u32)>,
 }
@@ -107,12 +103,13 @@ impl Interface {
         let attributes = Attributes(attributes);
         let xdp = attributes.nested(libc::IFLA_XDP);
         let kind = attributes.nested(libc::IFLA_LINKINFO).text(libc::IFLA_INFO_KIND);
+        let peer = |index| Peer { index, namespace: attributes.number(libc::IFLA_LINK_NETNSID) };
         Some(Self {
             name: attributes.text(libc::IFLA_IFNAME)?,
             index: u32::from_ne_bytes(*header[4..].first_chunk()?),
             mtu: attributes.number(libc::IFLA_MTU)?,
             max_mtu: attributes.number(libc::IFLA_MAX_MTU),
-            is_veth: kind.as_deref() == Some("veth"),
+            peer: attributes.number(libc::IFLA_LINK).filter(|_| kind.as_deref() == Some("veth")).map(peer),
             program_ids: Mode::ALL
                 .into_iter()
                 .filter_map(|mode| Some((mode, xdp.number(mode.netlink().1)?)))
@@ -133,27 +130,6 @@ impl Interface {
     /// Whether the program with this id is attached to it.
     pub fn runs(&self, program_id: u32) -> bool {
         self.program_ids.iter().any(|&(_, id)| id == program_id)
-    }
-
-    /// Whether this is a veth that loses what a native program sends with `XDP_TX`, because its peer has neither
-    /// an XDP program nor GRO. Kernels before 6.3 do not tell, so there every veth is suspect.
-    pub fn loses_xdp_tx(&self) -> bool {
-        self.is_veth && self.xdp_features().is_none_or(|features| features & NETDEV_XDP_ACT_NDO_XMIT == 0)
-    }
-
-    fn xdp_features(&self) -> Option<u64> {
-        let ask = |family, body, kind| {
-            let reply = request(NETLINK_GENERIC, family, 0, body).ok()?.pop()?;
-            Attributes(reply.get(GENERIC_HEADER_BYTES..)?).bytes(kind).map(<[u8]>::to_vec)
-        };
-        let command = |command| Body::new(&[command, 1, 0, 0]);
-        let get_family =
-            command(libc::CTRL_CMD_GETFAMILY as u8).text(libc::CTRL_ATTR_FAMILY_NAME as u16, "netdev");
-        let family = ask(libc::GENL_ID_CTRL as u16, get_family, libc::CTRL_ATTR_FAMILY_ID as u16)?;
-        let get_device = command(NETDEV_CMD_DEV_GET).number(NETDEV_A_DEV_IFINDEX, self.index);
-        let features =
-            ask(u16::from_ne_bytes(*family.first_chunk()?), get_device, NETDEV_A_DEV_XDP_FEATURES)?;
-        Some(u64::from_ne_bytes(*features.first_chunk()?))
     }
 
     /// Swaps `old` for `new` in one step, or fails with `EEXIST` if `old` is no longer what runs in `mode`.

@@ -20,7 +20,7 @@ const VETH_INFO_PEER: u16 = 1;
 
 /// A network namespace.
 #[derive(Debug)]
-pub struct Namespace(File);
+pub struct Namespace(pub(crate) File);
 
 impl Namespace {
     /// A new namespace, which holds only a loopback interface.

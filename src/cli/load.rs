@@ -7,9 +7,10 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use xdpfit_bpf::{Object, Program, ProgramKind};
 use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Loaded, Messages, Mode};
+use xdpfit_world::{Contents, Maps};
 
 use crate::cli::common::input;
 use crate::cli::common::options::{Format, Selection, Target};
@@ -43,6 +44,12 @@ pub(crate) struct Args {
     /// Also replace a program that xdpfit did not load
     #[arg(long)]
     force: bool,
+    /// Entries to put in the maps before the program is attached, as for `xdpfit run`
+    #[arg(long, value_name = "FILE")]
+    maps: Option<PathBuf>,
+    /// Keep each map of the program that is replaced whose definition is unchanged, with its entries
+    #[arg(long)]
+    keep_maps: bool,
     /// Rewrite the program first, as `xdpfit opt` does
     #[arg(long)]
     opt: bool,
@@ -70,7 +77,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 fn load(args: Args) -> Result<Status> {
-    let Source { path, name: source, mut object } = Source::read(args.file, args.log)?;
+    let Input { path, name: source, mut object } = Input::read(args.file, args.log)?;
     let mut program = xdp_program(&args.selection, &path, &object)?;
     let profile = args.target.profile()?;
     if args.opt {
@@ -91,6 +98,8 @@ fn load(args: Args) -> Result<Status> {
         program.name
     );
 
+    let contents = args.maps.as_deref().map(|path| read_entries(&program, path)).transpose()?;
+
     let interface = Interface::find(&args.iface)?;
     let mode = args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))?;
     let problems = match mode {
@@ -100,6 +109,7 @@ fn load(args: Args) -> Result<Status> {
     let mut request = LoadRequest::new(&program, &source);
     request.object = Object::is_elf(&object).then_some(&object);
     (request.mode, request.force) = (mode, args.force);
+    (request.contents, request.keep_maps) = (contents.as_ref(), args.keep_maps);
     let loaded = xdpfit_loader::load(&interface, &request).inspect_err(|error| {
         if device::is_refusal(error) {
             diagnose::after_refusal(&path, &program, &problems, error);
@@ -107,10 +117,10 @@ fn load(args: Args) -> Result<Status> {
     })?;
 
     diagnose::after_offload(&problems);
-    warn_about(&loaded, &interface);
-    // No built-in program transmits, and finding that out would take longer than the load.
-    if loaded.attachment.mode() == Mode::Native && BuiltIn::find(&source).is_none() {
-        diagnose::warn_of_lost_transmissions(&program, &interface);
+    warn_about(&loaded, &interface, args.keep_maps);
+    // No built-in program writes or transmits, and finding that out would take longer than the load.
+    if BuiltIn::find(&source).is_none() {
+        diagnose::warn_of_veth(&program, &interface, loaded.attachment.mode());
     }
     match args.format {
         Format::Json => {
@@ -125,14 +135,14 @@ fn load(args: Args) -> Result<Status> {
 }
 
 /// The object to load.
-struct Source {
+struct Input {
     path: PathBuf,
     /// What `status` will call it.
     name: String,
     object: Cow<'static, [u8]>,
 }
 
-impl Source {
+impl Input {
     fn read(file: Option<PathBuf>, log: bool) -> Result<Self> {
         let (mut program, build) = match file {
             None => (BuiltIn::filter(), Build::default()),
@@ -171,7 +181,19 @@ fn xdp_program(selection: &Selection, path: &Path, object: &[u8]) -> Result<Prog
     }
 }
 
-fn warn_about(loaded: &Loaded, interface: &Interface) {
+/// The entries as they are written, since one of zeros must overwrite what a kept map has.
+fn read_entries(program: &Program, path: &Path) -> Result<Contents> {
+    let shape = r#"expected {"map name": [{"key": "HEX", "value": "HEX"}]}"#;
+    let text = input::read_text(path)?;
+    let read = || {
+        let contents = serde_json::from_str(&text).context(shape)?;
+        Maps::new(&program.maps)?.fill(&contents)?;
+        anyhow::Ok(contents)
+    };
+    read().with_context(|| path.display().to_string())
+}
+
+fn warn_about(loaded: &Loaded, interface: &Interface, keeps_maps: bool) {
     let name = interface.name();
     if loaded.fell_back {
         warning(format_args!(
@@ -180,6 +202,30 @@ fn warn_about(loaded: &Loaded, interface: &Interface) {
     }
     if let Some(obstacle) = &loaded.without_aya {
         warning(format_args!("the program was loaded without its BTF, and no map was pinned: {obstacle}"));
+    } else if !loaded.unpinned.is_empty() {
+        let maps = loaded.unpinned.join("`, `");
+        let when = if loaded.attachment.mode() == Mode::Offload {
+            "in offload mode"
+        } else {
+            "when maps are kept, or filled from the object"
+        };
+        warning(format_args!(
+            "the pinning of `{maps}` is ignored {when}: no pin was made, and none that exists was used\n\
+             help: reach the maps with `xdpfit map`, and keep them across loads with --keep-maps"
+        ));
+    }
+    if !loaded.discarded.is_empty() {
+        let total: usize = loaded.discarded.iter().map(|(_, count)| count).sum();
+        let each = Vec::from_iter(loaded.discarded.iter().map(|(map, count)| format!("{count} of `{map}`")))
+            .join(", ");
+        let advice = match keeps_maps {
+            true => "note: the new program has no map with the same name and definition",
+            false => "help: --keep-maps keeps each map whose definition is unchanged",
+        };
+        warning(format_args!(
+            "discarded {total} {} of the old program: {each}\n{advice}",
+            if total == 1 { "entry" } else { "entries" }
+        ));
     }
 }
 
@@ -189,6 +235,9 @@ fn summary(loaded: &Loaded, interface: &Interface) -> String {
         format!("loaded {} on {} in {} mode (id {})", new.name(), interface.name(), new.mode(), new.id());
     for old in &loaded.replaced {
         text += &format!(", replacing {} (id {})", old.name(), old.id());
+    }
+    if !loaded.kept_maps.is_empty() {
+        text += &format!("; kept `{}`", loaded.kept_maps.join("`, `"));
     }
     text + if loaded.kept_state { "; kept its rules and counters" } else { "" }
 }

@@ -13,24 +13,20 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::OwnedFd;
 
 pub use counters::{Counter, Traffic};
 pub use queue::{Action, Change, Queue};
-use rayon::prelude::*;
 pub use rule::{Protocol, Rule, RuleError, Signature};
 pub use rules::Rules;
 use xdpfit_bpf::{MapDef, MapId, MapKind, Program};
 
 use crate::instance::{Home, Instance};
 use crate::sys::{Entries, Map};
-use crate::{Attachment, Error, Interface, Mode, Record};
+use crate::{Attachment, Error, Interface, Mode, Record, load};
 
 /// How many changes one call to [`Filter::send`] makes: a few milliseconds' worth on either side.
 const HOST_BATCH: usize = 32_768;
 const CARD_BATCH: usize = 32;
-/// The kernel spends a batch waiting for memory, so threads share one that is larger than this.
-const THREAD_BATCH: usize = 1024;
 
 /// One of the filter's maps. Rules are sent in this order, so the few do not wait behind the many.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -144,35 +140,29 @@ impl Filter {
     pub fn send(&self, queue: &mut Queue) -> Result<usize, Error> {
         let batch = queue.take_alike(if self.home == Home::Host { HOST_BATCH } else { CARD_BATCH });
         let Some(first) = batch.first() else { return Ok(0) };
-        let send = |changes: &[Change]| {
-            let (map, mut entries) = (self.map(first.rule.table()), Entries::default());
-            changes.iter().for_each(|change| change.rule.encode(&mut entries));
-            match first.action {
-                Action::Remove => map.remove_all(&entries.keys),
-                Action::Add => map.set_all(&entries),
-            }
-        };
-        let sent = match batch.len() {
-            ..=THREAD_BATCH => send(&batch),
-            _ => batch.par_chunks(THREAD_BATCH).try_for_each(send),
+        let (map, mut entries) = (self.map(first.rule.table()), Entries::default());
+        batch.iter().for_each(|change| change.rule.encode(&mut entries));
+        let sent = match first.action {
+            Action::Remove => map.remove_all(&entries.keys),
+            Action::Add => map.set_all(&entries),
         };
         sent.map(|()| batch.len()).map_err(|cause| self.failed("update", cause))
     }
 
     /// Loads `program` as this filter's successor: with the same maps if it lives in the same place, and with
     /// copies of them if not.
-    pub(crate) fn hand_over(self, program: &Program, home: Home) -> Result<OwnedFd, Error> {
+    pub(crate) fn hand_over(self, program: &Program, home: Home) -> Result<Instance, Error> {
         let ids = Table::ALL.iter().filter_map(|table| table.id_in(program));
         if home == self.home {
-            return Ok(Instance::load(program, home, ids.zip(self.maps).collect())?.fd);
+            return load::instantiate(program, home, ids.zip(self.maps).collect());
         }
         // The copy must follow the load: only then does a card's driver know which words are counters.
-        let successor = Instance::load(program, home, BTreeMap::new())?;
+        let successor = load::instantiate(program, home, BTreeMap::new())?;
         for (id, map) in ids.zip(&self.maps) {
             let copied = map.entries().and_then(|entries| successor.maps[&id].set_all(&entries));
             copied.map_err(|cause| self.failed("copy", cause))?;
         }
-        Ok(successor.fd)
+        Ok(successor)
     }
 
     fn map(&self, table: Table) -> &Map {

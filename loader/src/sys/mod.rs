@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "system calls that no dependency wraps")]
 
+mod host;
 mod map;
 mod objects;
 mod program;
@@ -15,8 +16,12 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
+pub use host::has_writer;
+pub(crate) use host::{offloads_checksums, raise_locked_memory_limit};
 pub(crate) use map::{Entries, Map, MapExtras};
-pub(crate) use objects::{OpenProgram, bind_map, detach_link, find_xdp_link, open_program, program_id};
+pub(crate) use objects::{
+    OpenProgram, bind_map, detach_link, find_xdp_link, map_id, open_program, pin, program_id,
+};
 pub(crate) use program::{ProgramSpec, load_btf, load_program, test_run};
 
 /// The kernel's internal "not supported", which `bpf` lets out though libc has no name for it.
@@ -39,6 +44,7 @@ unsafe fn bpf(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> (io::Result
 /// # Safety
 /// As for [`bpf`]; and the command must be one that returns a new descriptor.
 unsafe fn bpf_open(command: bpf_cmd, fill: impl FnOnce(&mut bpf_attr)) -> io::Result<OwnedFd> {
+    raise_locked_memory_limit();
     // SAFETY: passed on to the caller.
     unsafe { bpf(command, fill).0.map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
@@ -64,8 +70,8 @@ fn address_mut<T>(buffer: &mut [T]) -> u64 {
 /// As much of `name` as the kernel takes: 15 letters, digits, dots and underscores.
 fn object_name(name: &str) -> [c_char; 16] {
     let mut field = [0; 16];
-    for (place, byte) in field[..15].iter_mut().zip(name.bytes()) {
-        *place = if byte.is_ascii_alphanumeric() || byte == b'.' { byte } else { b'_' } as c_char;
+    for (letter, byte) in field[..15].iter_mut().zip(name.bytes()) {
+        *letter = if byte.is_ascii_alphanumeric() || byte == b'.' { byte } else { b'_' } as c_char;
     }
     field
 }

@@ -1,13 +1,15 @@
 //! Finding programs, maps and links that are already in the kernel.
 
-use std::ffi::c_char;
+use std::ffi::{CString, c_char};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type, bpf_map_info, bpf_prog_info};
 use xdpfit_bpf::{MapDef, MapKind};
 
-use super::{Map, address_mut, bpf, bpf_open, raw};
+use super::{Map, address, address_mut, bpf, bpf_open, raw};
 
 /// The verifier allows 64 maps; a few more may be bound afterwards.
 const MAX_MAPS_OF_PROGRAM: usize = 128;
@@ -37,19 +39,30 @@ fn open_map(id: u32) -> io::Result<(MapDef, Map)> {
     let fd = open(bpf_cmd::BPF_MAP_GET_FD_BY_ID, id)?;
     // SAFETY: `fd` is a map.
     let info: bpf_map_info = unsafe { info(fd.as_fd(), |_| {}) }?;
-    let def =
+    let mut def =
         MapDef::new(&text(&info.name), MapKind(info.type_), info.key_size, info.value_size, info.max_entries);
+    def.flags = info.map_flags;
     let map = Map::new(fd, &def)?;
     Ok((def, map))
 }
 
 /// Makes `program` hold on to `map`, though it does not use it.
-pub(crate) fn bind_map(program: BorrowedFd, map: &Map) -> io::Result<()> {
+pub(crate) fn bind_map(program: BorrowedFd, map: impl AsFd) -> io::Result<()> {
     let fill = |attr: &mut bpf_attr| {
         (attr.prog_bind_map.prog_fd, attr.prog_bind_map.map_fd) = (raw(program), raw(map.as_fd()));
     };
     // SAFETY: the command takes no pointer.
     unsafe { bpf(bpf_cmd::BPF_PROG_BIND_MAP, fill) }.0.map(drop)
+}
+
+pub(crate) fn pin(object: BorrowedFd, path: &Path) -> io::Result<()> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let fill = |attr: &mut bpf_attr| {
+        (attr.__bindgen_anon_4.bpf_fd, attr.__bindgen_anon_4.pathname) =
+            (raw(object), address(path.as_bytes_with_nul()));
+    };
+    // SAFETY: the one pointer is a C string.
+    unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, fill) }.0.map(drop)
 }
 
 /// The BPF link, if any, through which an XDP program is attached to an interface.
@@ -86,6 +99,11 @@ pub(crate) fn detach_link(link: BorrowedFd) -> io::Result<()> {
 pub(crate) fn program_id(program: BorrowedFd) -> io::Result<u32> {
     // SAFETY: zeros are a valid request for any kind of object, and the kernel writes no more than the size given.
     unsafe { info(program, |_| {}) }.map(|info: bpf_prog_info| info.id)
+}
+
+pub(crate) fn map_id(map: BorrowedFd) -> io::Result<u32> {
+    // SAFETY: as in `program_id`.
+    unsafe { info(map, |_| {}) }.map(|info: bpf_map_info| info.id)
 }
 
 /// `command` is one of the `GET_FD_BY_ID` family.

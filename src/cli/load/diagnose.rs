@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
+use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{Insn, Program, Reg};
-use xdpfit_loader::{Error, Interface};
+use xdpfit_loader::{Error, Interface, Mode};
 use xdpfit_nfp::Profile;
 use xdpfit_offload::assess;
-use xdpfit_verifier_sim::{Options, Ranges, verify};
+use xdpfit_verifier_sim::{Facts, Options, Ranges, Region, verify};
 
 use crate::cli::common::status::Failure;
 use crate::cli::common::terminal::{note, show, warning};
@@ -15,6 +16,7 @@ use crate::cli::diagnostic::Diagnostic;
 use crate::cli::report::problem::{Kind, Problem};
 
 const XDP_TX: u64 = 3;
+const XDP_REDIRECT: u64 = 4;
 
 /// How much of the kernel's log is shown when nothing better is known.
 const LOG_LINES: usize = 20;
@@ -49,7 +51,7 @@ pub(super) fn after_offload(problems: &[Problem]) {
     if !wrong.is_empty() {
         wrong.iter().for_each(|problem| show(&problem.rendered));
         warning(
-            "the program is loaded, but the card may compute something else than it says; --opt mends that",
+            "the program is loaded, but the card may compute something else than it says; --opt fixes that",
         );
     }
 }
@@ -64,10 +66,8 @@ pub(super) fn after_refusal(file: &Path, program: &Program, problems: &[Problem]
         Err(ours) if !ours.is_unsupported() => show(Diagnostic::from(&ours).render(file, program)),
         _ => {
             let log: Vec<_> = refusal.log.lines().collect();
-            note(format_args!(
-                "note: the verifier's log ends:\n{}",
-                log[log.len().saturating_sub(LOG_LINES)..].join("\n")
-            ));
+            note("note: the verifier's log ends:");
+            log[log.len().saturating_sub(LOG_LINES)..].iter().for_each(note);
             let slot = refusal.slot().filter(|&slot| program.code.get(slot).is_some());
             if let Some(line) = slot.and_then(|slot| program.line_at(slot)) {
                 note(format_args!("note: it stopped at {}:{}: {}", line.file, line.line, line.text.trim()));
@@ -76,21 +76,45 @@ pub(super) fn after_refusal(file: &Path, program: &Program, problems: &[Problem]
     }
 }
 
-pub(super) fn warn_of_lost_transmissions(program: &Program, interface: &Interface) {
-    if interface.loses_xdp_tx() && may_transmit(program) {
+/// Warns of the settings of a veth that would make this program look broken.
+pub(super) fn warn_of_veth(program: &Program, interface: &Interface, mode: Mode) {
+    let loses_packets = mode == Mode::Native && interface.loses_xdp_tx();
+    let lacks_checksums = interface.gets_unfinished_checksums();
+    if !loses_packets && !lacks_checksums {
+        return;
+    }
+    let Ok(facts) = verify(program, &Options::default()) else { return };
+    let (name, ranges) = (interface.name(), Ranges::new(program, &facts));
+    let may_return = |verdict| {
+        let mut entry_function = program.code.range(program.functions[0].slots.clone());
+        entry_function.any(|(slot, insn)| {
+            insn == Insn::Exit && ranges.before(slot, Reg::R0).low_half().contains(verdict)
+        })
+    };
+    if loses_packets && may_return(XDP_TX) {
         warning(format_args!(
-            "the program may return XDP_TX, but the veth {} loses such packets unless its peer has an XDP \
+            "the program may return XDP_TX, but the veth {name} loses such packets unless its peer has an XDP \
              program or GRO\n\
-             help: run `ethtool -K PEER gro on`, load a program on the peer, or use `--mode generic`",
-            interface.name()
+             help: run `ethtool -K PEER gro on`, load a program on the peer, or use `--mode generic`"
+        ));
+    }
+    if lacks_checksums
+        && (may_return(XDP_TX) || may_return(XDP_REDIRECT) || writes_to_packet(program, &facts))
+    {
+        warning(format_args!(
+            "the program may rewrite packets or send them on, but the peer of the veth {name} leaves TCP and UDP \
+             checksums unfinished, so such packets are later dropped as corrupt\n\
+             help: turn its checksum offload off, with `ethtool -K PEER tx off`"
         ));
     }
 }
 
-fn may_transmit(program: &Program) -> bool {
-    let Ok(facts) = verify(program, &Options::default()) else { return false };
-    let ranges = Ranges::new(program, &facts);
-    let mut entry_function = program.code.range(program.functions[0].slots.clone());
-    entry_function
-        .any(|(slot, insn)| insn == Insn::Exit && ranges.before(slot, Reg::R0).low_half().contains(XDP_TX))
+fn writes_to_packet(program: &Program, facts: &Facts) -> bool {
+    program.code.iter().any(|(slot, insn)| match (insn, facts.joined(slot)) {
+        (Insn::Store { base, .. }, Some(facts)) => {
+            facts.targets(base).any(|target| target.region == Region::Packet)
+        }
+        (Insn::CallHelper { helper }, Some(_)) => helper.effect() == Effect::WritesPacket,
+        _ => false,
+    })
 }

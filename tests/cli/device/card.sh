@@ -59,6 +59,11 @@ kill $!
 wait $!
 expect 0 'bpftool map dump name block_addresses' 'Found 14 elements'
 
+# The firmware creates no entries for an array, and nothing on a card is pinned.
+printf '%s\n' '.map table array key=4 value=4 entries=3 pinned' 'r1 = map[table]' 'r0 = 2' exit >array.bpf
+expect 0 'x load array.bpf' 'the pinning of `table` is ignored in offload mode'
+expect 0 'bpftool map dump name table' 'Found 3 elements'
+
 # Any object, with its perf events left on the host.
 expect 0 'x load "$ROOT"/tests/corpus/objects/sample_slice.v3.o' 'in offload mode'
 expect 0 'x unload' 'unloaded sample_slice from nfp0 (offload mode)'

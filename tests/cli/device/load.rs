@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use xdpfit_loader::Lab;
+use xdpfit_loader::{Interface, Lab};
 use xdpfit_testkit::{corpus, skip};
 
 use super::bed::{Bed, FRIEND, OPEN_PORT, PATIENCE, STRANGER};
@@ -177,6 +177,100 @@ fn xdp_tx_is_warned_of_only_where_it_would_be_lost() {
     assert!(!warns(&format!("{OBJECTS}/icmp_echo.v3.o --mode generic")));
     bed.lab.client.enter(|| bed.folder.xdpfit("load --iface client0")).unwrap().succeeds();
     assert!(!warns(&format!("{OBJECTS}/icmp_echo.v3.o --mode native")));
+}
+
+#[test]
+fn unfinished_checksums_are_warned_of_only_where_they_matter() {
+    let Some(bed) = Bed::new().filter(|_| !skip::without_tool("ethtool")) else { return };
+    let run = bed.shell(&format!(
+        "mount -t tmpfs scratch /run; ip netns add far; ip link add near type veth peer name far0 netns far
+         ip link add one type veth peer name two
+         try() {{ $XDPFIT load {OBJECTS}/$1.v3.o --iface $2 $3 2>&1 | grep -c 'ethtool -K PEER tx off' || true; }}
+         try nat44 near; try icmp_echo one --mode=generic; try port80_count near
+         ethtool -K near tx off >&2; try nat44 near
+         ip netns exec far ethtool -K far0 tx off >&2; ethtool -K two tx off >&2; try nat44 near; try icmp_echo one"
+    ));
+    assert_eq!(run.succeeds(), "1\n1\n0\n1\n0\n0\n");
+}
+
+#[test]
+fn force_leaves_nothing_of_libxdp_pinned() {
+    let Some(bed) = Bed::new().filter(|_| !skip::without_tool("bpftool")) else { return };
+    // The dispatcher and the pins that libxdp makes, on any kernel: its own loader needs one that can replace functions.
+    for command in ["unload", "load"] {
+        let run = bed.shell(&format!(
+            "mount -t bpf bpf /sys/fs/bpf; cd /sys/fs/bpf
+             bpftool prog load /usr/lib/*/bpf/xdp-dispatcher.o dispatcher type xdp
+             ip link set server0 xdpdrv pinned dispatcher
+             pins=xdp/dispatch-$(ip -o link show server0 | cut -d: -f1)-$(bpftool prog show pinned dispatcher | sed -n '1s/:.*//p')
+             mkdir -p $pins xdp/dispatch-99-1; mv dispatcher $pins/prog0-prog
+             $XDPFIT {command} --force --iface server0 >&2; ls xdp"
+        ));
+        assert_eq!(run.succeeds(), "dispatch-99-1\n");
+    }
+}
+
+#[test]
+fn the_limit_on_locked_memory_is_raised() {
+    let Some(bed) = Bed::new() else { return };
+    let run = bed.shell(
+        "ulimit -Sl 64; mkfifo said; $XDPFIT load --iface server0 --log >/dev/null 2>said & read line <said
+         grep 'locked memory' /proc/$!/limits; kill $!",
+    );
+    let limits = run.succeeds();
+    let [.., soft, hard, _] = limits.split_whitespace().collect::<Vec<_>>()[..] else { panic!("{limits}") };
+    assert_eq!(soft, hard);
+}
+
+#[test]
+fn maps_are_filled_first_and_kept_on_request() {
+    let Some(bed) = Bed::new() else { return };
+    let program = |capacity: u32| {
+        format!(
+            ".map a_name_longer_than_the_kernel_keeps hash key=4 value=4 entries=8
+             .map sized hash key=4 value=4 entries={capacity}
+             r1 = map[sized]\nr1 = 0\n*(u32 *)(r10 - 4) = r1\nr2 = r10\nr2 += -4
+             r1 = map[a_name_longer_than_the_kernel_keeps]\ncall bpf_map_lookup_elem
+             if r0 == 0 goto pass\nr0 = 1\nexit\npass:\nr0 = 2\nexit"
+        )
+    };
+    let entry = r#"[{"key": "00000000", "value": "01000000"}]"#;
+    bed.folder.file(
+        "entries.json",
+        format!(r#"{{"a_name_longer_than_the_kernel_keeps": {entry}, "sized": {entry}}}"#),
+    );
+    bed.folder.file("small.bpf", program(8));
+    bed.folder.file("large.bpf", program(16));
+    let entries = || {
+        let attachments =
+            bed.lab.server.enter(|| Interface::find("server0")?.attachments()).unwrap().unwrap();
+        ["a_name_longer_than_the_kernel_keeps", "sized"]
+            .map(|name| attachments[0].map(name).unwrap().entries().unwrap().len())
+    };
+    bed.xdpfit("load small.bpf --maps entries.json").succeeds();
+    assert_eq!(entries(), [1, 1]);
+    bed.xdpfit("load large.bpf --keep-maps").says(0, &["discarded 1 entry of the old program: 1 of `sized`"]);
+    assert_eq!(entries(), [1, 0]);
+    bed.xdpfit("load large.bpf").says(0, &["1 of `a_name_longer_than_the_kernel_keeps`", "--keep-maps"]);
+    assert_eq!(entries(), [0, 0]);
+    bed.xdpfit("load checksum_loop --maps entries.json").says(2, &["entries.json: there is no map"]);
+}
+
+#[test]
+fn a_program_array_keeps_its_entries_for_as_long_as_the_program_is_attached() {
+    let Some(bed) = Bed::new().filter(|_| !skip::without_tool("bpftool")) else { return };
+    bed.folder.file(
+        "calls.bpf",
+        ".map next prog_array key=4 value=4 entries=1 values=(0=other)
+         r2 = map[next]\nr3 = 0\ncall bpf_tail_call\nr0 = 2\nexit\n.program other\nr0 = 1\nexit",
+    );
+    bed.shell("mount -t tmpfs none /sys/fs; $XDPFIT load calls.bpf --iface server0")
+        .says(2, &["no BPF filesystem"]);
+    let run = bed.shell(
+        "mount -t bpf bpf /sys/fs/bpf; for time in 1 2; do $XDPFIT load calls.bpf --iface server0 >&2; done
+         bpftool map dump pinned /sys/fs/bpf/xdpfit/*/0 | tail -1; $XDPFIT unload --iface server0 >&2; ls /sys/fs/bpf/xdpfit",
+    );
+    assert_eq!(run.succeeds(), "Found 1 element\n");
 }
 
 #[test]

@@ -1,0 +1,103 @@
+//! What becomes of the maps of a program that is replaced: the successor takes them over, or they are discarded.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::os::fd::AsFd;
+use std::time::SystemTime;
+
+use xdpfit_bpf::{MapDef, MapId, OnCard};
+
+use crate::instance::{Home, Instance, create_map};
+use crate::{Attachment, Error, Interface, LiveMap, LoadRequest, Loaded, load, sys};
+
+/// The old maps that a new program is to have.
+pub(crate) struct Inheritance<'a> {
+    home: Home,
+    maps: Vec<Inherited<'a>>,
+}
+
+struct Inherited<'a> {
+    id: MapId,
+    map: LiveMap<'a>,
+    /// Whether it lives where the new program does. Otherwise only its entries can be had.
+    is_shared: bool,
+    since: SystemTime,
+}
+
+impl<'a> Inheritance<'a> {
+    pub(crate) fn find(
+        interface: &Interface,
+        replaced: &'a [Attachment],
+        request: &LoadRequest,
+        home: Home,
+    ) -> Self {
+        let outline = |def: &MapDef| (def.kind, def.key_size, def.value_size, def.flags);
+        let inherit = |id, def: &MapDef, old: &'a Attachment| {
+            let record = old.record().filter(|record| {
+                record.notes.get(LoadRequest::LAYOUT) == request.notes.get(LoadRequest::LAYOUT)
+            })?;
+            // A definition may leave the capacity to the loader.
+            let has_capacity = |map: &LiveMap| def.max_entries == 0 || def.max_entries == map.def.max_entries;
+            let map =
+                old.map(&def.name).filter(|map| outline(map.def) == outline(def) && has_capacity(map))?;
+            let is_shared = Home::of(interface, old.mode) == home || def.kind.on_card() == OnCard::OnHost;
+            (is_shared || map.holds_state()).then_some(Inherited { id, map, is_shared, since: record.since })
+        };
+        // Global data and the entries of a definition come with the code, and may have changed with it.
+        let declared = (0..)
+            .map(MapId)
+            .zip(&request.program.maps)
+            .filter(|(_, def)| request.keep_maps && !def.is_global_data() && def.values.is_empty());
+        let used = request.program.reachable_maps();
+        let needed = declared.filter(|(id, _)| request.all_maps || used.contains(id));
+        Self {
+            home,
+            maps: needed
+                .filter_map(|(id, def)| replaced.iter().find_map(|old| inherit(id, def, old)))
+                .collect(),
+        }
+    }
+
+    /// When the oldest of them was created, if there are any.
+    pub(crate) fn since(&self) -> Option<SystemTime> {
+        self.maps.iter().map(|inherited| inherited.since).min()
+    }
+
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.maps.iter().map(|inherited| inherited.map.def.name.clone()).collect()
+    }
+
+    /// Loads the request's program with these maps, or copies of them.
+    pub(crate) fn instantiate(&self, request: &LoadRequest) -> Result<Instance, Error> {
+        let program = request.program;
+        let failed =
+            |map: &LiveMap, cause| Error::system(format_args!("take over the map `{}`", map.def.name), cause);
+        let mut shared = BTreeMap::new();
+        for Inherited { id, map, .. } in self.maps.iter().filter(|inherited| inherited.is_shared) {
+            shared.insert(*id, map.map.try_clone().map_err(|cause| failed(map, cause))?);
+        }
+        let mut instance = load::instantiate(program, self.home, shared)?;
+        for (id, def) in (0..).map(MapId).zip(&program.maps).filter(|_| request.all_maps) {
+            if let Entry::Vacant(unused) = instance.maps.entry(id) {
+                unused.insert(create_map(def, Home::Host)?);
+            }
+        }
+        for Inherited { id, map, .. } in self.maps.iter().filter(|inherited| !inherited.is_shared) {
+            let copied = map.map.entries().and_then(|entries| instance.maps[id].set_all(&entries));
+            copied.map_err(|cause| failed(map, cause))?;
+        }
+        Ok(instance)
+    }
+}
+
+/// The maps that went with the replaced programs though they had entries, each with how many. A map that the new
+/// program has too, as when both pin it, has not gone.
+pub(crate) fn discarded(loaded: &Loaded, kept: &[String]) -> Vec<(String, usize)> {
+    let id = |map: &LiveMap| sys::map_id(map.as_fd()).ok();
+    let living = Vec::from_iter(loaded.attachment.maps().map(|map| id(&map)));
+    let old = loaded.replaced.iter().filter(|old| old.record.is_some()).flat_map(Attachment::maps);
+    let gone =
+        old.filter(|map| map.holds_state() && !kept.contains(&map.def.name) && !living.contains(&id(map)));
+    gone.filter_map(|map| Some((map.def.name.clone(), map.entries_in_use().ok().filter(|&count| count > 0)?)))
+        .collect()
+}
