@@ -1,4 +1,4 @@
-//! What earlier attempts got wrong, which each stage consults to decide what to mend.
+//! What earlier attempts got wrong, which each stage consults to decide what to fix.
 
 use std::collections::BTreeSet;
 
@@ -27,9 +27,12 @@ pub(crate) const FIXED_BY_CASES: [Rule; 3] =
 pub(crate) struct Faults(BTreeSet<(Slot, Rule)>);
 
 impl Faults {
-    /// Returns whether it is new.
-    pub(crate) fn add(&mut self, origin: Slot, rule: Rule) -> bool {
-        self.0.insert((origin, rule))
+    pub(crate) fn add(&mut self, origin: Slot, rule: Rule) {
+        self.0.insert((origin, rule));
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub(crate) fn any_at(&self, origin: Slot, rules: &[Rule]) -> bool {

@@ -6,6 +6,7 @@ mod ir;
 mod legalize;
 mod lift;
 mod lower;
+mod options;
 mod passes;
 mod pipeline;
 mod plan;

@@ -158,11 +158,11 @@ fn constants_that_the_compiler_left_behind_go_without_porting() {
 }
 
 #[test]
-fn what_cannot_be_mended_is_diagnosed_and_leaves_the_output_alone() {
+fn what_cannot_be_fixed_is_diagnosed_and_leaves_the_output_alone() {
     let scratch = Scratch::new();
     let output = scratch.file("out.o", "precious");
     xdpfit!("opt", fixture("several"), "-o", output).fails(1, "error[E0211]");
-    xdpfit!("opt", fixture("port"), "-o", output).fails(1, "`xdpfit opt --port` would mend this");
+    xdpfit!("opt", fixture("port"), "-o", output).fails(1, "`xdpfit opt --port` would fix this");
     xdpfit!("opt", scratch.file("unsafe.bpf", "r0 = *(u8 *)(r2 + 0)\nexit"), "-o", output)
         .fails(1, "was not written");
     assert_eq!(read(&output), b"precious");

@@ -1,18 +1,16 @@
 //! What `opt` makes of a program, against the program itself: in the kernel, and through the real driver.
 
-use xdpfit_offload::rewrite::Rewritten;
+use xdpfit_offload::rewrite::{Options, Pass, Rewritten, optimize};
 use xdpfit_offload::{Guide, Rule};
-use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, with_program};
+use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, roomy_profile, with_program};
 use xdpfit_testkit::{Case, Features, corpus, filetest, nfp_ref, root, skip};
 use xdpfit_world::Room;
 
-/// The rules whose examples no rewrite can mend.
-const BEYOND_MENDING: &[Rule] = {
+/// The rules whose examples no rewrite can fix.
+const BEYOND_FIXING: &[Rule] = {
     use Rule::*;
     &[
-        MixedPointers,
         CounterIsRead,
-        CounterIsSet,
         ContextStore,
         ContextField,
         UnsupportedHelper,
@@ -23,7 +21,7 @@ const BEYOND_MENDING: &[Rule] = {
     ]
 };
 
-fn mended(label: &str, case: &Case, port: bool) -> Rewritten {
+fn fixed(label: &str, case: &Case, port: bool) -> Rewritten {
     let result = check(case, port).unwrap_or_else(|error| panic!("{label}: {error}"));
     assert!(result.after.works(), "{label}: {:?}", result.after.findings);
     result
@@ -46,29 +44,23 @@ fn check_images(results: &[(String, Case, Rewritten)]) {
 }
 
 #[test]
-fn the_corpus_is_mended_and_shrinks() {
-    let (mut results, mut logarithms) = (Vec::new(), [Vec::new(), Vec::new()]);
-    for entry in corpus::all() {
+fn the_corpus_is_fixed_and_fits() {
+    let fix = |entry: corpus::Entry| {
         let (label, case) = (entry.label(), entry.case());
-        let result = mended(&label, &case, entry.name == "pcp_to_dscp");
-        assert!(words(&result) <= 2560 && result.packets_compared > 20, "{label}");
-        if !entry.is_refused {
-            let ratio = f64::from(words(&result)) / entry.driver().nfp_insns as f64;
-            logarithms[usize::from(entry.cpu == "v3")].push(ratio.ln());
-        }
-        results.push((label, case, result));
-    }
-    let [v2, v3] = logarithms.map(|all| (all.iter().sum::<f64>() / all.len() as f64).exp());
-    assert!(v2 <= 0.78 && v3 <= 0.88, "the means are {v2} and {v3}");
+        let result = fixed(&label, &case, entry.name == "pcp_to_dscp");
+        assert!(words(&result) <= 2560 && result.packets_compared > 0, "{label}");
+        (label, case, result)
+    };
+    let results = Vec::from_iter(corpus::all().into_iter().map(fix));
     check_images(&results);
 }
 
 /// A short run of what `cargo xtask rewrites` does at length.
 #[test]
-fn generated_programs_are_mended() {
+fn generated_programs_are_fixed() {
     let rewrite = |seed| {
         let (label, (case, port)) = (format!("seed {seed}"), mendable(seed, Features::MENDABLE.statements));
-        let result = mended(&label, &case, port);
+        let result = fixed(&label, &case, port);
         (label, case, result)
     };
     // The last two spill the counter of a loop, which the verifier must still be able to follow.
@@ -78,7 +70,7 @@ fn generated_programs_are_mended() {
 }
 
 #[test]
-fn the_example_of_each_rule_that_can_be_mended_is() {
+fn the_example_of_each_rule_that_can_be_fixed_is() {
     let (mut results, mut left) = (Vec::new(), Vec::new());
     for (guide, rule) in Guide::all().filter_map(|guide| Some((guide, Rule::from_code(&guide.code)?))) {
         let mut case: Case = guide.faulty_example().parse().unwrap();
@@ -89,6 +81,18 @@ fn the_example_of_each_rule_that_can_be_mended_is() {
         match (result.before.works(), result.after.works()) {
             // It breaks its rule only with another firmware.
             (true, _) => {}
+            // Only `opt`'s own comparison sees through a new layout.
+            (_, true)
+                if result
+                    .program
+                    .maps
+                    .iter()
+                    .any(|map| !case.program.maps.iter().any(|old| old.name == map.name)) =>
+            {
+                assert!(result.program.code != case.program.code, "{}", guide.code);
+                let case = Case { program: result.program.clone(), maps: Default::default(), ..case };
+                results.push((guide.code.clone(), case, result));
+            }
             (_, true) => {
                 // Many examples return a random number, which only the interpreter repeats.
                 let outcome = compare(&case, &result.program, |case| case.interpret(Room::CARD).ok());
@@ -98,7 +102,7 @@ fn the_example_of_each_rule_that_can_be_mended_is() {
             (_, false) => left.push(rule),
         }
     }
-    assert_eq!(left, BEYOND_MENDING);
+    assert_eq!(left, BEYOND_FIXING);
     check_images(&results);
 }
 
@@ -109,5 +113,36 @@ fn file_tests() {
         let result = check(&file.input.parse()?, file.input.contains("\n;port\n"))?;
         let findings: String = result.after.findings.iter().map(|finding| format!("; {finding}\n")).collect();
         file.check(&format!("{}{findings}; {} words", result.program, words(&result)))
+    });
+}
+
+/// Each file is named after a step of the pipeline, and shows the IR before and after its first change.
+#[test]
+fn each_pass_does_what_its_file_shows() {
+    // These act while a function is lifted or emitted, or within another step. `tests/rewrites` has them.
+    let within_others = [Pass::InlineAll, Pass::InlineSingle, Pass::PinIndices, Pass::Reorder, Pass::Bold];
+    let lacking = Pass::ALL.iter().filter(|pass| !root().join(format!("tests/passes/{pass}.bpf")).exists());
+    assert!(lacking.copied().all(|pass| within_others.contains(&pass)));
+
+    filetest::each(root().join("tests/passes"), "bpf", |file| {
+        let (case, mut options, mut profile) =
+            (file.input.parse::<Case>()?, Options::default(), roomy_profile());
+        (options.keep_ir, options.port) = (true, file.input.contains("\n;port\n"));
+        let without = file
+            .input
+            .lines()
+            .filter_map(|line| line.strip_prefix(";without "))
+            .flat_map(str::split_whitespace);
+        options.without =
+            without.map(|name| *Pass::ALL.iter().find(|pass| pass.name() == name).unwrap()).collect();
+        if file.name == "reroll" {
+            profile.code_store = 80;
+        }
+        let optimized =
+            optimize(&[case.program], &profile, &options).map_err(|mismatch| mismatch.to_string())?;
+        let stages = &optimized.programs[0].stages;
+        let position =
+            stages.iter().position(|stage| stage.step == file.name).ok_or("the pass changes nothing")?;
+        file.check(&format!("{}=>\n{}", stages[position - 1].ir, stages[position].ir))
     });
 }

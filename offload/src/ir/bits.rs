@@ -119,7 +119,7 @@ impl Bits {
 #[derive(Default)]
 pub(crate) struct Provenance {
     known: SecondaryMap<Var, Option<Box<Bits>>>,
-    /// The bits that each phi may have set on any trip round a loop.
+    /// The bits that each phi may have set in any iteration of a loop.
     phis: SecondaryMap<Var, u64>,
 }
 
@@ -127,7 +127,7 @@ impl Provenance {
     /// Starts from phis that are zero, and widens each until nothing contradicts it.
     pub(crate) fn of(body: &Body, graph: &Graph, uses: &Uses) -> Self {
         let mut provenance = Self::default();
-        let insts = || graph.order.iter().flat_map(|&block| &body[block].insts);
+        let insts = || graph.order().iter().flat_map(|&block| &body[block].insts);
         loop {
             provenance.known.clear();
             let mut in_loops = Vec::new();

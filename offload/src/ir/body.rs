@@ -1,11 +1,11 @@
-//! A function as blocks, and building one.
+//! A function as blocks.
 
 use std::ops::{Index, IndexMut};
 
 use cranelift_entity::PrimaryMap;
-use xdpfit_bpf::{AluOp, Reg, Slot, Width};
+use xdpfit_bpf::{ProgramKind, Reg, Slot};
 
-use super::{Block, End, Inst, Location, Op, Test, Value, Var};
+use super::{Block, End, Inst, Location, Op, Space, Value, Var};
 
 #[derive(Clone, Debug)]
 pub(crate) struct BlockData {
@@ -21,14 +21,16 @@ pub(crate) struct Body {
     pub(crate) blocks: PrimaryMap<Block, BlockData>,
     /// Where the function starts in the input.
     pub(crate) start: Slot,
+    pub(crate) kind: ProgramKind,
     pub(super) vars: u32,
     /// The bytes below the frame pointer that are spoken for: a multiple of 8.
     frame_bytes: u32,
 }
 
 impl Body {
-    pub(crate) fn new(start: Slot) -> Self {
-        let mut body = Self { blocks: PrimaryMap::new(), start, vars: Reg::ALL.len() as u32, frame_bytes: 0 };
+    pub(crate) fn new(start: Slot, kind: ProgramKind) -> Self {
+        let mut body =
+            Self { blocks: PrimaryMap::new(), start, kind, vars: Reg::ALL.len() as u32, frame_bytes: 0 };
         body.add_block(End::Return(None), start);
         body
     }
@@ -54,6 +56,31 @@ impl Body {
     pub(crate) fn reserve(&mut self, bytes: u32) -> Location {
         self.frame_bytes += bytes.next_multiple_of(8);
         Location::in_frame(-(self.frame_bytes as i32), bytes)
+    }
+
+    /// The variable that holds the context on entry. This must be the entry function.
+    pub(crate) fn context(&mut self) -> Var {
+        let parameter = Op::Parameter(Reg::R1);
+        let known =
+            self[Block::ENTRY].insts.iter().find(|inst| inst.op == parameter).and_then(|inst| inst.dst);
+        known.unwrap_or_else(|| {
+            let (var, origin) = (self.new_var(), self.start);
+            self[Block::ENTRY].insts.insert(0, Inst::assign(var, parameter, origin));
+            var
+        })
+    }
+
+    /// The fields `data` and `data_end` of the context that `context` points to.
+    pub(crate) fn packet_fields(&self, context: Value) -> [Location; 2] {
+        let offsets = match self.kind {
+            ProgramKind::Xdp => [0, 4],
+            ProgramKind::Tc => [76, 80],
+        };
+        offsets.map(|offset| Location { space: Space::Context, base: context, offset, bytes: 4 })
+    }
+
+    pub(crate) fn is_packet_pointer(&self, field: Location) -> bool {
+        self.packet_fields(field.base).contains(&field)
     }
 
     pub(crate) fn insts(&self) -> impl Iterator<Item = &Inst> {
@@ -83,61 +110,5 @@ impl Index<Block> for Body {
 impl IndexMut<Block> for Body {
     fn index_mut(&mut self, block: Block) -> &mut BlockData {
         &mut self.blocks[block]
-    }
-}
-
-/// Appends instructions to a block, and blocks to a function.
-pub(crate) struct Builder<'a> {
-    pub(crate) body: &'a mut Body,
-    pub(crate) block: Block,
-    pub(crate) origin: Slot,
-}
-
-impl Builder<'_> {
-    pub(crate) fn assign(&mut self, dst: Var, op: Op) {
-        self.body[self.block].insts.push(Inst::assign(dst, op, self.origin));
-    }
-
-    pub(crate) fn effect(&mut self, op: Op) {
-        self.body[self.block].insts.push(Inst::effect(op, self.origin));
-    }
-
-    pub(crate) fn value(&mut self, op: Op) -> Var {
-        let var = self.body.new_var();
-        self.assign(var, op);
-        var
-    }
-
-    pub(crate) fn alu(
-        &mut self,
-        width: Width,
-        op: AluOp,
-        left: impl Into<Value>,
-        right: impl Into<Value>,
-    ) -> Var {
-        self.value(Op::alu(width, op, left, right))
-    }
-
-    pub(crate) fn new_block(&mut self) -> Block {
-        self.body.add_block(End::Return(None), self.origin)
-    }
-
-    /// Ends the current block.
-    pub(crate) fn end(&mut self, end: End) {
-        let block = &mut self.body[self.block];
-        (block.end, block.origin) = (end, self.origin);
-    }
-
-    /// Goes on in `next`.
-    pub(crate) fn enter(&mut self, next: Block) {
-        self.end(End::Goto(next));
-        self.block = next;
-    }
-
-    /// Jumps to `taken` if the test holds, and otherwise goes on in a new block.
-    pub(crate) fn branch(&mut self, test: Test, taken: Block) {
-        let otherwise = self.new_block();
-        self.end(End::Branch { test, taken, otherwise });
-        self.block = otherwise;
     }
 }

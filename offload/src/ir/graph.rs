@@ -1,107 +1,26 @@
-//! The control-flow graph: its order, its dominators, and the edits that keep it small.
+//! The control-flow graph, and the edits that keep it small.
 
-use cranelift_entity::{EntitySet, SecondaryMap};
+use cranelift_entity::EntityRef;
 
 use super::{Block, Body, End, Inst, Op};
 
-/// The blocks that can be reached, and how they relate.
-pub(crate) struct Graph {
-    /// In reverse postorder: a block comes after those that dominate it.
-    pub(crate) order: Vec<Block>,
-    /// Once for each edge.
-    pub(crate) predecessors: SecondaryMap<Block, Vec<Block>>,
-    position: SecondaryMap<Block, Option<usize>>,
-}
+pub(crate) type Graph = xdpfit_flow::Flow<Block>;
 
-impl Graph {
-    pub(crate) fn of(body: &Body) -> Self {
-        let (mut order, mut seen) = (Vec::new(), EntitySet::new());
-        let mut path = vec![(Block::ENTRY, body[Block::ENTRY].end.successors().into_iter())];
-        while let Some((block, remaining)) = path.last_mut() {
-            match remaining.next() {
-                Some(next) if seen.insert(next) => path.push((next, body[next].end.successors().into_iter())),
-                Some(_) => {}
-                None => {
-                    order.push(*block);
-                    path.pop();
-                }
-            }
-        }
-        order.reverse();
-        let mut graph = Self { order, predecessors: SecondaryMap::new(), position: SecondaryMap::new() };
-        for (position, &block) in graph.order.iter().enumerate() {
-            graph.position[block] = Some(position);
-            body[block].end.successors().into_iter().for_each(|next| graph.predecessors[next].push(block));
-        }
-        graph
+impl xdpfit_flow::Node for Block {
+    fn from_index(index: usize) -> Self {
+        Self::new(index)
     }
 
-    pub(crate) fn reaches(&self, block: Block) -> bool {
-        self.position[block].is_some()
-    }
-
-    pub(crate) fn only_predecessor(&self, block: Block) -> Option<Block> {
-        if let [only] = self.predecessors[block][..] { Some(only) } else { None }
-    }
-
-    /// Whether the edge closes a cycle.
-    pub(crate) fn goes_back(&self, from: Block, to: Block) -> bool {
-        self.position[to] <= self.position[from]
-    }
-
-    pub(crate) fn has_cycle(&self) -> bool {
-        self.order
-            .iter()
-            .any(|&block| self.predecessors[block].iter().any(|&from| self.goes_back(from, block)))
-    }
-
-    /// The blocks that lie between the two ends of an edge that closes a cycle.
-    pub(crate) fn blocks_in_loops(&self) -> EntitySet<Block> {
-        let mut in_loops = EntitySet::new();
-        for (position, &header) in self.order.iter().enumerate() {
-            for &from in self.predecessors[header].iter().filter(|&&from| self.goes_back(from, header)) {
-                in_loops.extend(
-                    self.order[position..].iter().copied().take_while(|&block| self.goes_back(from, block)),
-                );
-            }
-        }
-        in_loops
-    }
-
-    /// Each block's immediate dominator, by the method of Cooper, Harvey and Kennedy.
-    pub(crate) fn dominators(&self) -> Dominators<'_> {
-        let mut tree = Dominators { graph: self, parent: SecondaryMap::new() };
-        tree.parent[Block::ENTRY] = Some(Block::ENTRY);
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
-            for &block in &self.order[1..] {
-                let known =
-                    self.predecessors[block].iter().copied().filter(|&from| tree.parent[from].is_some());
-                let parent = known.reduce(|one, other| tree.common(one, other));
-                changed |= std::mem::replace(&mut tree.parent[block], parent) != parent;
-            }
-        }
-        tree
-    }
-}
-
-pub(crate) struct Dominators<'a> {
-    graph: &'a Graph,
-    parent: SecondaryMap<Block, Option<Block>>,
-}
-
-impl Dominators<'_> {
-    /// The nearest block that dominates both.
-    pub(crate) fn common(&self, mut one: Block, mut other: Block) -> Block {
-        while one != other {
-            let later = if self.graph.goes_back(one, other) { &mut one } else { &mut other };
-            *later = self.parent[*later].unwrap_or(Block::ENTRY);
-        }
-        one
+    fn to_index(self) -> usize {
+        self.index()
     }
 }
 
 impl Body {
+    pub(crate) fn graph(&self) -> Graph {
+        Graph::new(self.blocks.values().map(|block| block.end.successors()))
+    }
+
     fn phi_inputs(&mut self, block: Block) -> impl Iterator<Item = &mut Vec<(Block, super::Value)>> {
         (self[block].insts.iter_mut())
             .map_while(|inst| if let Op::Phi(incoming) = &mut inst.op { Some(incoming) } else { None })
@@ -118,6 +37,14 @@ impl Body {
 
     pub(crate) fn redirect(&mut self, from: Block, old: Block, new: Block) {
         self[from].end.successors_mut().into_iter().filter(|to| **to == old).for_each(|to| *to = new);
+    }
+
+    /// Moves the instructions from `start` on to a new block, and returns that. No successor may have phis.
+    pub(crate) fn split_block(&mut self, block: Block, start: usize) -> Block {
+        let second = self.add_block(self[block].end, self[block].origin);
+        self[second].insts = self[block].insts.split_off(start);
+        self[block].end = End::Goto(second);
+        second
     }
 
     /// Puts an empty block on an edge.
@@ -139,17 +66,17 @@ impl Body {
                 _ => end,
             };
         }
-        let graph = Graph::of(self);
+        let graph = self.graph();
         for block in self.blocks.keys() {
-            if !graph.reaches(block) {
+            if !graph.is_reachable(block) {
                 self[block].insts.clear();
                 self[block].end = End::Return(None);
             }
             for incoming in self.phi_inputs(block) {
-                incoming.retain(|(from, _)| graph.predecessors[block].contains(from));
+                incoming.retain(|(from, _)| graph.predecessors(block).contains(from));
             }
         }
-        for &block in &graph.order {
+        for &block in graph.order() {
             while let End::Goto(next) = self[block].end
                 && graph.only_predecessor(next).is_some()
             {

@@ -1,75 +1,106 @@
-//! What may still be read at the edges of each block: variables, or bytes of the frame.
+//! What may still be read at each point of a function: variables, or bytes of the frame.
 
-use cranelift_entity::{EntityRef, SecondaryMap};
-use fixedbitset::FixedBitSet;
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use cranelift_entity::EntityRef;
 
 use super::graph::Graph;
 use super::{Block, Body, Inst, Location, Op, Var};
 
+/// Variables by their indices, or [`frame_bytes`].
+pub(crate) type Live = BTreeSet<usize>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Subject {
+    Variables,
+    Frame,
+}
+
+impl Subject {
+    /// Calls `visit` with what `inst` reads and then with what it writes, and whether that is a write.
+    fn accesses(self, inst: &Inst, mut visit: impl FnMut(Range<usize>, bool)) {
+        let just = |var: Var| var.index()..var.index() + 1;
+        match self {
+            Self::Variables => {
+                inst.op.reads().into_iter().for_each(|var| visit(just(var), false));
+                inst.dst.into_iter().for_each(|var| visit(just(var), true));
+            }
+            Self::Frame => {
+                for location in inst.op.places().into_iter().filter(|location| location.is_in_frame()) {
+                    visit(frame_bytes(location), matches!(inst.op, Op::Store(..)));
+                }
+            }
+        }
+    }
+
+    fn read_by_end(self, body: &Body, block: Block) -> impl Iterator<Item = usize> {
+        body[block].end.reads().into_iter().filter(move |_| self == Self::Variables).map(Var::index)
+    }
+}
+
 pub(crate) struct Liveness {
-    before: SecondaryMap<Block, FixedBitSet>,
-    counts_variables: bool,
+    subject: Subject,
+    solution: xdpfit_flow::Liveness<Block>,
 }
 
 impl Liveness {
-    /// The variables, by index, of a function that has no phis.
+    /// The variables of a function that has no phis.
     pub(crate) fn of_variables(body: &Body, graph: &Graph) -> Self {
-        Self::solve(body, graph, body.var_count(), true)
+        Self::solve(body, graph, Subject::Variables)
     }
 
     /// The [`frame_bytes`] of a function. Those that a pointer may reach can be live without showing.
     pub(crate) fn of_frame(body: &Body, graph: &Graph) -> Self {
-        Self::solve(body, graph, body.frame_bytes() as usize, false)
+        Self::solve(body, graph, Subject::Frame)
     }
 
-    fn solve(body: &Body, graph: &Graph, members: usize, counts_variables: bool) -> Self {
-        let before = SecondaryMap::with_default(FixedBitSet::with_capacity(members));
-        let mut liveness = Self { before, counts_variables };
-        let has_cycle = graph.has_cycle();
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
-            for &block in graph.order.iter().rev() {
-                let mut live = liveness.after_insts(body, block);
-                body[block].insts.iter().rev().for_each(|inst| liveness.step_back(inst, &mut live));
-                changed |= has_cycle && live != liveness.before[block];
-                liveness.before[block] = live;
+    fn solve(body: &Body, graph: &Graph, subject: Subject) -> Self {
+        let solution = xdpfit_flow::Liveness::new(graph, |block, accesses| {
+            for inst in &body[block].insts {
+                subject.accesses(inst, |members, is_write| {
+                    members.for_each(
+                        |member| if is_write { accesses.write(member) } else { accesses.read(member) },
+                    );
+                });
             }
-        }
-        liveness
+            subject.read_by_end(body, block).for_each(|member| accesses.read(member));
+        });
+        Self { subject, solution }
     }
 
-    pub(crate) fn before(&self, block: Block) -> &FixedBitSet {
-        &self.before[block]
+    pub(crate) fn variables_before(&self, block: Block) -> impl Iterator<Item = Var> {
+        self.solution.live_in(block).map(Var::new)
+    }
+
+    pub(crate) fn is_live_before(&self, block: Block, var: Var) -> bool {
+        self.solution.is_live_in(block, var.index())
     }
 
     /// What is live between the last instruction of `block` and its end.
-    pub(crate) fn after_insts(&self, body: &Body, block: Block) -> FixedBitSet {
-        let mut live = FixedBitSet::with_capacity(self.before[block].len());
-        body[block].end.successors().into_iter().for_each(|next| live.union_with(&self.before[next]));
-        if self.counts_variables {
-            live.extend(body[block].end.reads().into_iter().map(Var::index));
-        }
-        live
+    pub(crate) fn after_insts(&self, body: &Body, block: Block) -> Live {
+        self.solution.live_out(block).chain(self.subject.read_by_end(body, block)).collect()
     }
 
     /// Turns what is live after `inst` into what is live before it.
-    pub(crate) fn step_back(&self, inst: &Inst, live: &mut FixedBitSet) {
-        if self.counts_variables {
-            inst.dst.into_iter().for_each(|dst| live.remove(dst.index()));
-            live.extend(inst.op.reads().into_iter().map(Var::index));
-        } else {
-            for place in inst.op.places().into_iter().filter(|place| place.is_in_frame()) {
-                live.set_range(frame_bytes(place), !matches!(inst.op, Op::Store(..)));
-            }
-        }
+    pub(crate) fn step_back(&self, inst: &Inst, live: &mut Live) {
+        self.subject.accesses(inst, |members, is_write| {
+            members.filter(|_| is_write).for_each(|member| _ = live.remove(&member));
+        });
+        self.subject.accesses(inst, |members, is_write| live.extend(members.filter(|_| !is_write)));
     }
 }
 
-/// The bytes of a place in the frame, numbered down from the frame pointer.
-pub(crate) fn frame_bytes(place: Location) -> std::ops::Range<usize> {
-    place.range().end.unsigned_abs() as usize..place.offset.unsigned_abs() as usize
+/// The bytes of a location in the frame, numbered down from the frame pointer.
+fn frame_bytes(location: Location) -> Range<usize> {
+    location.range().end.unsigned_abs() as usize..location.offset.unsigned_abs() as usize
 }
 
-pub(crate) fn variables(live: &FixedBitSet) -> impl Iterator<Item = Var> {
-    live.ones().map(Var::new)
+/// Whether any byte of a location in the frame is among the live ones.
+pub(crate) fn holds_any(live: &Live, location: Location) -> bool {
+    live.range(frame_bytes(location)).next().is_some()
+}
+
+pub(crate) fn variables(live: &Live) -> impl Iterator<Item = Var> {
+    live.iter().copied().map(Var::new)
 }

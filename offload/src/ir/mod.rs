@@ -1,4 +1,4 @@
-//! The editable form of a function: BPF's own operations in blocks, on any number of variables.
+//! The rewriter's IR. A function is BPF's own operations in blocks, on any number of variables.
 //!
 //! Operations are never broken down further than BPF has them, so the comparisons and pointer arithmetic
 //! that convince the kernel's verifier survive a rewrite. The same types serve in three stages: variables
@@ -6,18 +6,26 @@
 
 pub(crate) mod bits;
 mod body;
+mod builder;
 pub(crate) mod graph;
 pub(crate) mod liveness;
+pub(crate) mod origins;
+mod reach;
 pub(crate) mod ssa;
+mod text;
 pub(crate) mod uses;
+pub(crate) mod validate;
 
 use std::ops::Range;
 
 use cranelift_entity::entity_impl;
 use smallvec::{SmallVec, smallvec};
+use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{AluOp, Cond, Helper, MapId, Reg, Size, Slot, Width};
 
-pub(crate) use body::{Body, Builder};
+pub(crate) use body::Body;
+pub(crate) use builder::{Builder, pieces};
+pub(crate) use reach::{Area, Offsets, Reach};
 
 /// The low half of a register.
 pub(crate) const LOW: u64 = u32::MAX as u64;
@@ -30,7 +38,7 @@ pub(crate) fn mask(size: Size) -> u64 {
 /// A 64-bit variable. The first eleven are the registers.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Var(u32);
-entity_impl!(Var, "v");
+entity_impl!(Var);
 
 impl Var {
     /// The frame pointer, which appears only as the base of a [`Location`].
@@ -117,6 +125,11 @@ impl Location {
     /// Whether it is at a fixed offset in the function's own frame.
     pub(crate) fn is_in_frame(self) -> bool {
         self.base == Var::FRAME.into()
+    }
+
+    /// Bytes of a value of `map`.
+    pub(crate) fn in_value(map: MapId, pointer: Var, offset: u32, bytes: u32) -> Self {
+        Self { space: Space::Map(Some(map)), base: pointer.into(), offset: offset as i32, bytes }
     }
 
     /// The size of a load or a store.
@@ -244,7 +257,8 @@ impl Op {
     pub(crate) fn must_run(&self) -> bool {
         match *self {
             Self::Call(Callee::Helper(helper), _) => {
-                helper != Helper::MAP_LOOKUP_ELEM && !only_asks_the_host(helper)
+                helper != Helper::MAP_LOOKUP_ELEM
+                    && !matches!(helper.effect(), Effect::ReadsClock | Effect::ReadsCpu)
             }
             _ => self.has_effect(),
         }
@@ -282,6 +296,21 @@ impl Op {
         self.clone().places_mut().into_iter().map(|place| *place).collect()
     }
 
+    /// The memory that it accesses, if it is a load, a store or an atomic add.
+    pub(crate) fn accessed(&self) -> Option<Location> {
+        match *self {
+            Self::Load(place) | Self::Store(place, _) | Self::AtomicAdd(place, _) => Some(place),
+            _ => None,
+        }
+    }
+
+    /// The same access, at another place.
+    pub(crate) fn moved_to(&self, place: Location) -> Self {
+        let mut moved = self.clone();
+        moved.places_mut().into_iter().for_each(|old| *old = place);
+        moved
+    }
+
     pub(crate) fn operands_mut(&mut self) -> SmallVec<[&mut Value; 2]> {
         match self {
             Self::Parameter(_) | Self::FrameAddress(_) | Self::Map(_) | Self::Data(..) => SmallVec::new(),
@@ -309,14 +338,6 @@ fn variables(operands: SmallVec<[&mut Value; 2]>) -> SmallVec<[Var; 4]> {
     operands.into_iter().filter_map(|value| value.var()).filter(|&var| var != Var::FRAME).collect()
 }
 
-/// Whether `helper` does nothing but give the time or the CPU, as for the arguments of `bpf_printk`.
-pub(crate) fn only_asks_the_host(helper: Helper) -> bool {
-    helper.name().is_some_and(|name| {
-        name.starts_with("ktime_get_")
-            || matches!(name, "jiffies64" | "get_smp_processor_id" | "get_numa_node_id")
-    })
-}
-
 pub(crate) fn is_commutative(op: AluOp) -> bool {
     matches!(op, AluOp::Add | AluOp::Mul | AluOp::And | AluOp::Or | AluOp::Xor)
 }
@@ -327,15 +348,39 @@ pub(crate) struct Inst {
     pub(crate) op: Op,
     /// The instruction of the input that it stands for, which gives its source line.
     pub(crate) origin: Slot,
+    /// For an access of the input that goes through a pointer, where it may start in each area.
+    pub(crate) reach: Vec<Reach>,
 }
 
 impl Inst {
     pub(crate) fn assign(dst: Var, op: Op, origin: Slot) -> Self {
-        Self { dst: Some(dst), op, origin }
+        Self { dst: Some(dst), ..Self::effect(op, origin) }
     }
 
     pub(crate) fn effect(op: Op, origin: Slot) -> Self {
-        Self { dst: None, op, origin }
+        Self { dst: None, op, origin, reach: Vec::new() }
+    }
+
+    /// The helper, the map and the other arguments, if it calls a helper with a map as its first.
+    pub(crate) fn map_call(&self) -> Option<(Helper, MapId, Vec<Argument>)> {
+        let Op::Call(Callee::Helper(helper), arguments) = &self.op else { return None };
+        let [(_, Argument::Map(map)), others @ ..] = &arguments[..] else { return None };
+        Some((*helper, *map, others.iter().map(|&(_, argument)| argument).collect()))
+    }
+
+    /// The access without its pointer, if it always reaches the same bytes of the frame.
+    pub(crate) fn fixed_in_frame(self) -> Self {
+        match (&self.reach[..], self.op.accessed()) {
+            ([only], Some(place)) if let (Area::Frame, Some(offset)) = (only.area, only.offsets.exact()) => {
+                let op = self.op.moved_to(Location::in_frame(offset as i32, place.bytes));
+                Self { op, reach: Vec::new(), ..self }
+            }
+            _ => self,
+        }
+    }
+
+    pub(crate) fn calls_function(&self) -> bool {
+        matches!(self.op, Op::Call(Callee::Function(_), _))
     }
 
     pub(crate) fn is_phi(&self) -> bool {

@@ -5,8 +5,7 @@
 use cranelift_entity::{EntitySet, SecondaryMap};
 use rustc_hash::FxHashMap;
 
-use super::graph::Graph;
-use super::liveness::{Liveness, variables};
+use super::liveness::Liveness;
 use super::{Block, Body, Inst, Op, Value, Var};
 
 /// Stands in for a variable that was never assigned: the verifier has shown that no path reads it.
@@ -14,21 +13,21 @@ const UNDEFINED: Value = Value::Const(0);
 
 pub(crate) fn enter(body: &mut Body) {
     body.tidy_graph();
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let liveness = Liveness::of_variables(body, &graph);
     let mut at_end = SecondaryMap::<Block, FxHashMap<Var, Value>>::new();
     let lookup = |names: &FxHashMap<Var, Value>, var| names.get(&var).copied().unwrap_or(UNDEFINED);
     // Every variable gets a new name, so the numbers can start again.
     body.vars = Var::FRAME.0 + 1;
 
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut names = FxHashMap::from_iter([(Var::FRAME, Value::Var(Var::FRAME))]);
         let mut insts = Vec::new();
-        for old in variables(liveness.before(block)).filter(|_| block != Block::ENTRY) {
+        for old in liveness.variables_before(block).filter(|_| block != Block::ENTRY) {
             if let Some(from) = graph.only_predecessor(block) {
                 names.insert(old, lookup(&at_end[from], old));
             } else {
-                let (new, incoming) = (body.new_var(), graph.predecessors[block].iter());
+                let (new, incoming) = (body.new_var(), graph.predecessors(block).iter());
                 insts.push(Inst::assign(
                     new,
                     Op::Phi(incoming.map(|&from| (from, old.into())).collect()),
@@ -114,7 +113,7 @@ fn propagate_copies(body: &mut Body) {
         }
         value
     };
-    let order = Graph::of(body).order;
+    let order = body.graph().order().to_vec();
     let mut changed = true;
     while std::mem::take(&mut changed) {
         for inst in order.iter().flat_map(|&block| &body[block].insts) {

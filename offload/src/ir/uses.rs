@@ -77,7 +77,7 @@ impl Uses {
     }
 }
 
-/// The operands that the verifier or the driver judges by their bounds.
+/// The operands that the verifier or the driver accepts by their bounds.
 fn bounded_operands(body: &Body) -> Vec<Var> {
     let mut operands = Vec::new();
     for inst in body.insts() {
@@ -101,7 +101,7 @@ pub(crate) fn demanded_bits(body: &Body, graph: &Graph) -> SecondaryMap<Var, u64
     let mut demanded = SecondaryMap::<Var, u64>::new();
     let mut changed = true;
     while std::mem::take(&mut changed) {
-        for &block in graph.order.iter().rev() {
+        for &block in graph.order().iter().rev() {
             let of_end = match body[block].end {
                 End::Branch {
                     test: Test { width, cond: Cond::Set, right: Value::Const(bits), .. }, ..

@@ -3,43 +3,49 @@
 //! Remainders, signed division and variable divisors never work, and are always replaced. Whether the rest
 //! works depends on what the kernel's verifier knows, which only the model of the driver can tell. So an
 //! operation is left alone until an attempt shows it to be at fault.
+//!
+//! ```text
+//! v2 = mod32 v1, 10   =>   v3 = div32 v1, 10
+//!                          v4 = mul32 v3, 10
+//!                          v2 = sub32 v1, v4
+//! ```
 
 use xdpfit_bpf::{AluOp, Cond, Width};
 
 use crate::Rule;
 use crate::faults::Faults;
 use crate::ir::bits::Provenance;
-use crate::ir::graph::Graph;
 use crate::ir::uses::Uses;
-use crate::ir::{Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa};
+use crate::ir::{Body, Builder, End, Inst, LOW, Op, Test, Value, Var, mask, ssa};
+use crate::stuck::Stuck;
 use xdpfit_driver_model::internals::Division;
 
-pub(crate) fn expand(body: &mut Body, faults: &Faults) {
-    let provenance = Provenance::of(body, &Graph::of(body), &Uses::of(body));
-    ssa::leave(body);
-    for block in body.blocks.keys() {
-        let (insts, end, origin) =
-            (std::mem::take(&mut body[block].insts), body[block].end, body[block].origin);
-        let mut expander =
-            Expander { builder: Builder { body, block, origin }, provenance: &provenance, faults };
-        for mut inst in insts {
-            expander.builder.origin = inst.origin;
-            inst.op = expander.expanded(&inst.op).unwrap_or(inst.op);
-            expander.builder.body[expander.builder.block].insts.push(inst);
-        }
-        expander.builder.origin = origin;
-        expander.builder.end(end);
+/// No code store holds more.
+const MAX_LONG_DIVISIONS: usize = 512;
+
+pub(crate) fn expand(body: &mut Body, faults: &Faults) -> Result<(), Stuck> {
+    let is_loop =
+        |inst: &&Inst| matches!(inst.op, Op::Alu { op, right: Value::Var(_), .. } if op.is_division());
+    if body.insts().filter(is_loop).count() > MAX_LONG_DIVISIONS {
+        return Err(Stuck::Limit("more than 512 loops for divisions by variables"));
     }
+    let provenance = Provenance::of(body, &body.graph(), &Uses::of(body));
+    ssa::leave(body);
+    body.replace_each(|builder, mut inst| {
+        inst.op = Expander { builder, provenance: &provenance, faults }.expanded(&inst.op).unwrap_or(inst.op);
+        builder.push(inst);
+    });
     ssa::enter(body);
+    Ok(())
 }
 
-struct Expander<'a> {
-    builder: Builder<'a>,
+struct Expander<'a, 'b> {
+    builder: &'a mut Builder<'b>,
     provenance: &'a Provenance,
     faults: &'a Faults,
 }
 
-impl Expander<'_> {
+impl Expander<'_, '_> {
     fn is_at_fault(&self, rules: &[Rule]) -> bool {
         self.faults.any_at(self.builder.origin, rules)
     }
@@ -193,7 +199,7 @@ impl Expander<'_> {
         [quotient.into(), self.builder.alu(Width::W32, AluOp::Sub, dividend, product).into()]
     }
 
-    /// Restoring division, a bit for each trip. A branch in the loop would double the verifier's paths each
+    /// Restoring division, a bit in each iteration. A branch in the loop would double the verifier's paths each
     /// time, so the sign of a trial subtraction makes a mask instead. That needs a divisor whose top bit is
     /// clear; any other goes into the dividend at most once.
     fn long_division(
@@ -213,15 +219,14 @@ impl Expander<'_> {
             builder.branch(Test::new(width, Cond::Lt, dividend, divisor), done);
             builder.assign(quotient, Op::copy(1));
             builder.assign(remainder, Op::alu(width, AluOp::Sub, dividend, divisor));
-            builder.end(End::Goto(done));
-            builder.block = builder.new_block();
+            builder.leave(End::Goto(done));
         }
 
         // The dividend's bits leave the top of `quotient` as the quotient's own enter at the bottom.
         builder.enter(start);
         builder.assign(quotient, Op::copy(dividend));
         builder.assign(remainder, Op::copy(0));
-        let trips = builder.value(Op::copy(u64::from(width.bits())));
+        let iterations = builder.value(Op::copy(u64::from(width.bits())));
         builder.enter(again);
         let next_bit = builder.alu(width, AluOp::Rsh, quotient, top);
         let mut update = |var, op, operand: Value| builder.assign(var, Op::alu(width, op, var, operand));
@@ -234,8 +239,8 @@ impl Expander<'_> {
         builder.assign(quotient, Op::alu(width, AluOp::Add, quotient, fell_short));
         let excess = builder.alu(width, AluOp::And, fell_short, divisor);
         builder.assign(remainder, Op::alu(width, AluOp::Add, remainder, excess));
-        builder.assign(trips, Op::alu(Width::W32, AluOp::Sub, trips, 1));
-        builder.branch(Test::new(Width::W32, Cond::Ne, trips, 0), again);
+        builder.assign(iterations, Op::alu(Width::W32, AluOp::Sub, iterations, 1));
+        builder.branch(Test::new(Width::W32, Cond::Ne, iterations, 0), again);
         builder.enter(done);
         [quotient.into(), remainder.into()]
     }

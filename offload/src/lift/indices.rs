@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{AluOp, Cond, Insn, Operand, Program, Reg, Slot, Width};
+use xdpfit_bpf::{AluOp, Insn, MapId, Operand, Program, Reg, Slot, Width};
 use xdpfit_verifier_sim::{Region, Visit};
 
 use super::Step;
-use crate::ir::{Builder, Op, Test, Value};
+use crate::ir::Value;
+use crate::legalize::accesses::pinned;
 use xdpfit_driver_model::internals::Span;
 
 /// No card has values this long.
@@ -20,8 +21,8 @@ const MAX_INDEX: u64 = 255;
 #[derive(Default)]
 pub(crate) struct Indices {
     spans: BTreeMap<(Slot, Reg), Span>,
-    /// Those that are added to a pointer into a map value while they are not constant.
-    variable: BTreeSet<(Slot, Reg)>,
+    /// Those that are added to a pointer into a value of these maps while they are not constant.
+    variable: BTreeMap<(Slot, Reg), BTreeSet<MapId>>,
 }
 
 impl Indices {
@@ -38,13 +39,15 @@ impl Indices {
                 && !program.maps[map.index()].is_global_data()
                 && visit.reg(index).scalar().is_some_and(|scalar| scalar.as_constant().is_none())
             {
-                self.variable.insert((slot, index));
+                self.variable.entry((slot, index)).or_default().insert(map);
             }
         }
     }
 
-    fn span(&self, slot: Slot, reg: Reg) -> Option<Span> {
-        self.variable.get(&(slot, reg)).map(|key| self.spans[key]).filter(|span| span.max <= MAX_INDEX)
+    /// The values of an index into a map that keeps its layout.
+    fn span(&self, slot: Slot, reg: Reg, relaid: &BTreeSet<MapId>) -> Option<Span> {
+        self.variable.get(&(slot, reg)).filter(|maps| !maps.is_subset(relaid))?;
+        Some(self.spans[&(slot, reg)]).filter(|span| span.max <= MAX_INDEX)
     }
 }
 
@@ -52,33 +55,12 @@ impl Step<'_, '_, '_> {
     /// An operand of arithmetic on a pointer.
     pub(super) fn pointer_operand(&mut self, operand: Operand) -> Value {
         let value = self.operand(operand);
-        let span = operand.reg().and_then(|reg| self.lifter.source.indices.span(self.slot, reg));
+        let (indices, relaid) = (&self.lifter.input.indices, &self.lifter.liberties.relaid);
+        let span = operand.reg().and_then(|reg| indices.span(self.slot, reg, relaid));
         let is_possible =
             |span: Span, index: u64| index & span.ones == span.ones && index & !span.possible == 0;
         let cases =
             span.map(|span| Vec::from_iter((span.min..=span.max).filter(|&index| is_possible(span, index))));
         cases.map_or(value, |cases| pinned(self.builder, value, &cases))
     }
-}
-
-/// `value`, which is one of the ascending `cases`, in a form that is constant on each of the verifier's paths.
-pub(super) fn pinned(builder: &mut Builder<'_>, value: Value, cases: &[u64]) -> Value {
-    let [least, rest @ ..] = cases else { return value };
-    let varying = rest.iter().fold(0, |bits, index| bits | (index - least));
-    let distance = builder.alu(Width::W32, AluOp::Sub, value, *least);
-    let index = builder.value(Op::copy(least + varying));
-    let mut unless = |test, op| {
-        let next = builder.new_block();
-        builder.branch(test, next);
-        builder.assign(index, op);
-        builder.enter(next);
-    };
-    for bit in (0..u64::BITS).map(|position| 1 << position).filter(|bit| varying & bit != 0) {
-        unless(Test::new(Width::W32, Cond::Set, distance, bit), Op::alu(Width::W32, AluOp::Sub, index, bit));
-    }
-    // The verifier also tries combinations of bits that cannot occur, and those must stay in bounds.
-    if let Some(&most) = rest.last().filter(|&&most| most < least + varying) {
-        unless(Test::new(Width::W32, Cond::Le, index, most), Op::copy(most));
-    }
-    index.into()
 }

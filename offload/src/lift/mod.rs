@@ -1,21 +1,24 @@
-//! From verified bytecode to the editable form.
+//! From verified bytecode to the IR.
 //!
 //! This is the only stage that has the verifier's facts, so it records what later ones need of them: the
 //! memory that each access reaches, and which arithmetic is on pointers. It also does what takes no more
-//! than those facts. It leaves out code that cannot run, inlines calls, narrows what the sound ranges
-//! allow, and spells the instructions of cpu v4 in older ones.
+//! than those facts. It leaves out code that cannot run, inlines calls and helpers, freezes read-only data,
+//! narrows what the sound ranges allow, and spells the instructions of cpu v4 in older ones.
 
 mod calls;
+mod frozen;
+mod helpers;
 mod indices;
+mod loops;
 mod memory;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Insn, Operand, Program, Reg, Size, Slot, Width};
-use xdpfit_verifier_sim::{Context, Facts, Kinds, Ranges, SlotFacts};
+use xdpfit_bpf::{AluOp, ByteOrder, Insn, Linkage, MapId, Operand, Program, Reg, Size, Slot, Width};
+use xdpfit_verifier_sim::{Context, Facts, Kernel, Kinds, Options, Ranges, SlotFacts, verify_observed};
 
-pub(crate) use indices::Indices;
-
+pub(crate) use self::frozen::FROZEN_SPAN;
+use self::indices::Indices;
 use crate::faults::Faults;
 use crate::ir::{Block, Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa};
 use crate::plan::Plan;
@@ -24,30 +27,78 @@ use crate::stuck::Stuck;
 /// Inlining stops making sense long before a function has this many variables.
 const MAX_VARIABLES: usize = 200_000;
 
-/// A verified program, and what may be assumed of it.
+/// A program that the verifier accepts, and what it has shown.
 pub(crate) struct Verified<'a> {
     pub(crate) program: &'a Program,
-    pub(crate) facts: &'a Facts,
-    pub(crate) ranges: &'a Ranges,
-    pub(crate) indices: &'a Indices,
-    /// Whether read-only data is taken as constant, and `bpf_printk` left out.
-    pub(crate) is_ported: bool,
+    facts: Facts,
+    ranges: Ranges,
+    indices: Indices,
+}
+
+impl<'a> Verified<'a> {
+    /// The program as the kernel sees it. Then, if it has global functions, with what their callers pass them,
+    /// which holds once they are inlined. There are none if it does not verify.
+    pub(crate) fn views(program: &'a Program) -> Vec<Self> {
+        let has_global = program.functions.iter().any(|function| function.linkage != Linkage::Static);
+        let view = |follow_global_calls| {
+            let with = |kernel| Self::new(program, kernel, follow_global_calls);
+            // A rewrite may well convince the older verifier where the input does not.
+            with(Kernel::Linux6_12).or_else(|| with(Kernel::Latest))
+        };
+        [view(false), has_global.then(|| view(true)).flatten()].into_iter().flatten().collect()
+    }
+
+    fn new(program: &'a Program, kernel: Kernel, follow_global_calls: bool) -> Option<Self> {
+        let (mut options, mut indices) = (Options::for_kernel(kernel), Indices::default());
+        options.follow_global_calls = follow_global_calls;
+        // A card looks an array up like a hash table, and may miss.
+        options.keep_null_tests = true;
+        let facts = verify_observed(program, &options, &mut |visit| indices.visit(program, visit)).ok()?;
+        // The newest kernel's verdict may come from a second walk, which is not observed.
+        let indices = if kernel == Kernel::Linux6_12 { indices } else { Indices::default() };
+        Some(Self { program, ranges: Ranges::new(program, &facts), facts, indices })
+    }
+}
+
+/// What lifting may do, and must leave to the ports that follow.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Liberties {
+    /// The sections of read-only data that become constants in the code.
+    pub(crate) frozen: BTreeSet<MapId>,
+    /// The maps whose every use a port replaces. It needs them all in one function, with keys in the frame.
+    pub(crate) relaid: BTreeSet<MapId>,
+    /// Whether `bpf_printk` is left out.
+    pub(crate) drops_logging: bool,
+    /// Whether an atomic operation other than an add may become a load and a store.
+    pub(crate) splits_atomics: bool,
 }
 
 /// The entry function, and each other that is still called, by their starts.
-pub(crate) fn lift(source: &Verified<'_>, plan: Plan, faults: &Faults) -> Result<Vec<Body>, Stuck> {
-    let mut lifter = Lifter { source, plan, faults, lifted: BTreeMap::new(), instances: Vec::new() };
+pub(crate) fn lift(
+    input: &Verified<'_>,
+    liberties: &Liberties,
+    plan: Plan,
+    faults: &Faults,
+) -> Result<Vec<Body>, Stuck> {
+    let has_relaid_maps = !liberties.relaid.is_disjoint(&input.program.used_maps());
+    let (lifted, instances, iterators) = Default::default();
+    let mut lifter = Lifter { input, liberties, plan, faults, has_relaid_maps, lifted, instances, iterators };
     lifter.function(Slot(0))?;
     Ok(lifter.lifted.into_values().collect())
 }
 
 struct Lifter<'a> {
-    source: &'a Verified<'a>,
+    input: &'a Verified<'a>,
+    liberties: &'a Liberties,
     plan: Plan,
     faults: &'a Faults,
+    /// Whether a port replaces the uses of one of the program's maps.
+    has_relaid_maps: bool,
     lifted: BTreeMap<Slot, Body>,
     /// The function being lifted, then those being inlined into it.
     instances: Vec<Instance>,
+    /// The next number and the end of each iterator, by its function and its offset in the frame.
+    iterators: BTreeMap<(Slot, i32), [Var; 2]>,
 }
 
 /// One copy of a function's code.
@@ -69,7 +120,7 @@ impl<'a> Lifter<'a> {
         if self.lifted.contains_key(&start) {
             return Ok(());
         }
-        let mut body = Body::new(start);
+        let mut body = Body::new(start, self.input.program.kind);
         let mut builder = Builder { body: &mut body, block: Block::ENTRY, origin: start };
         let parameters = Reg::ARGUMENTS.map(|reg| builder.value(Op::Parameter(reg)).into());
         let callers = std::mem::take(&mut self.instances);
@@ -92,11 +143,10 @@ impl<'a> Lifter<'a> {
         for (&var, argument) in registers[1..].iter().zip(arguments) {
             builder.assign(var, Op::copy(argument));
         }
-        let frame =
-            builder.body.reserve(self.source.facts.stack_depth(start).next_multiple_of(8)).range().end;
+        let frame = builder.body.reserve(self.input.facts.stack_depth(start).next_multiple_of(8)).range().end;
         self.instances.push(Instance { start, context, registers, frame, returns });
 
-        let code = self.source.program.code.range(self.source.program.function_at(start).slots.clone());
+        let code = self.input.program.code.range(self.input.program.function_at(start).slots.clone());
         let jumps = code.clone().filter(|(_, insn)| matches!(insn, Insn::Jump { .. } | Insn::Branch { .. }));
         let targets = BTreeSet::from_iter(jumps.filter_map(|(_, insn)| insn.target()));
         let labels = BTreeMap::from_iter(targets.into_iter().map(|slot| (slot, builder.new_block())));
@@ -106,7 +156,9 @@ impl<'a> Lifter<'a> {
                 builder.enter(label);
             }
             match self.facts_at(slot) {
-                _ if builder.body.var_count() > MAX_VARIABLES => return Err(Stuck),
+                _ if builder.body.var_count() > MAX_VARIABLES => {
+                    return Err(Stuck::Limit("more than 200,000 variables"));
+                }
                 Some(facts) => Step { lifter: self, builder, slot, facts }.lift(insn, &labels)?,
                 None => {}
             }
@@ -121,8 +173,8 @@ impl<'a> Lifter<'a> {
 
     fn facts_at(&self, slot: Slot) -> Option<&'a SlotFacts> {
         match self.current().context {
-            Some(context) => self.source.facts.at(context, slot),
-            None => self.source.facts.joined(slot),
+            Some(context) => self.input.facts.at(context, slot),
+            None => self.input.facts.joined(slot),
         }
     }
 }
@@ -153,20 +205,23 @@ impl Step<'_, '_, '_> {
             }
             Insn::Swap { size, dst, .. } => Op::Swap(size, self.read(dst)),
             Insn::LoadImm64 { value, .. } => Op::copy(value),
+            // Each call then gets its map by name, which is how ports find it.
+            Insn::LoadMap { map, .. } if self.lifter.has_relaid_maps => Op::copy(u64::from(map.0) + 1),
             Insn::LoadMap { map, .. } => Op::Map(map),
+            // Its one use is inlined.
+            Insn::LoadFunction { .. } => Op::copy(0),
             Insn::LoadMapValue { map, offset, .. } => self.data_address(map, offset),
             Insn::Load { size, signed, base, offset, .. } => {
-                let value = self.load(base, offset.into(), size)?;
+                let address = self.address(base);
+                let value = self.load(&address, offset.into(), size)?;
                 if signed { self.sign_extend(Width::W64, size, value) } else { Op::copy(value) }
             }
             Insn::Store { size, base, offset, src } => {
-                let value = self.operand(src);
-                return self.store(base, offset.into(), size, value);
+                let (address, value) = (self.address(base), self.operand(src));
+                return self.store(&address, offset.into(), size, value);
             }
-            Insn::Atomic { width, op: AtomicOp::Add { fetch }, base, offset, src }
-                if !(fetch && self.is_read_later(src)) =>
-            {
-                return self.atomic_add(base, offset.into(), width.size(), src);
+            Insn::Atomic { width, op, base, offset, src } => {
+                return self.atomic(op, base, offset.into(), width.size(), src);
             }
             Insn::LoadPacket { size, index, offset } => self.legacy_load(size, index, offset),
             Insn::CallHelper { helper } => self.call_helper(helper)?,
@@ -175,9 +230,11 @@ impl Step<'_, '_, '_> {
                 self.jump(insn, insn.target().map(|target| labels[&target]));
                 return Ok(());
             }
-            Insn::Atomic { .. } | Insn::LoadFunction { .. } | Insn::Unknown { .. } => return Err(Stuck),
+            Insn::Unknown { .. } => {
+                return Err(Stuck::Unsupported(self.slot, "is none that the card has"));
+            }
         };
-        self.builder.assign(self.variable(insn.defines().ok_or(Stuck)?), op);
+        self.builder.assign(self.variable(insn.defines().expect("it has a result")), op);
         Ok(())
     }
 
@@ -202,14 +259,13 @@ impl Step<'_, '_, '_> {
     /// The greatest value that the operand has on any execution.
     fn most(&self, operand: Operand) -> u64 {
         match operand {
-            Operand::Reg(reg) => self.lifter.source.ranges.before(self.slot, reg).umax(),
+            Operand::Reg(reg) => self.lifter.input.ranges.before(self.slot, reg).umax(),
             Operand::Imm(imm) => imm as u64,
         }
     }
 
     fn may_be_pointer(&self, reg: Reg) -> bool {
-        let is_frozen = self.facts.targets(reg).next().is_some() && self.frozen_targets(reg).is_some();
-        self.facts.kinds(reg).may_be_pointer() && !is_frozen
+        self.facts.kinds(reg).may_be_pointer() && !self.points_to_frozen(reg)
     }
 
     fn arithmetic(&mut self, width: Width, op: AluOp, dst: Reg, src: Operand) -> Op {
@@ -229,11 +285,10 @@ impl Step<'_, '_, '_> {
         }
         let left = self.read(dst);
         if let Some(src) = src.reg().filter(|_| op.is_shift() || op.is_division()) {
-            right =
-                self.lifter.source.ranges.before(self.slot, src).as_constant().map_or(right, Value::Const);
+            right = self.lifter.input.ranges.before(self.slot, src).as_constant().map_or(right, Value::Const);
         }
         let (most_left, most_right) = (self.most(Operand::Reg(dst)), self.most(src));
-        let result_is_narrow = self.lifter.source.ranges.before(Slot(self.slot.0 + 1), dst).umax() <= LOW;
+        let result_is_narrow = self.lifter.input.ranges.before(Slot(self.slot.0 + 1), dst).umax() <= LOW;
         let can_narrow = match op {
             AluOp::Add | AluOp::Sub | AluOp::And | AluOp::Or | AluOp::Xor => result_is_narrow,
             AluOp::Lsh => result_is_narrow && most_right < 32,
@@ -273,13 +328,12 @@ impl Step<'_, '_, '_> {
                 None => End::Return((self.facts.kinds(Reg::R0) != Kinds::UNINIT).then(|| self.read(Reg::R0))),
             },
         };
-        self.builder.end(end);
-        self.builder.block = self.builder.new_block();
+        self.builder.leave(end);
     }
 
     /// Whether some path from here may read `reg` before it is assigned again.
     fn is_read_later(&self, reg: Reg) -> bool {
-        let program = self.lifter.source.program;
+        let program = self.lifter.input.program;
         let (mut pending, mut seen) = (vec![Slot(self.slot.0 + 1)], BTreeSet::new());
         while let Some(slot) = pending.pop() {
             let Some(facts) = self.lifter.facts_at(slot).filter(|_| seen.insert(slot)) else { continue };

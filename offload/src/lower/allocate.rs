@@ -4,16 +4,22 @@
 //! one wherever a result does not share its operand's register. So every such pair that does not interfere
 //! is coalesced first, and a group is only taken apart again if it cannot be coloured (Park and Moon,
 //! "Optimistic Register Coalescing").
+//!
+//! ```text
+//! v12 = load packet[v11 + 0; 1]          r0 = load packet[r1 + 0; 1]
+//! v13 = add32 v12, 1               =>    r0 = add32 r0, 1
+//! r0 = copy32 v13
+//! ```
 
 use std::collections::BTreeSet;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
 use xdpfit_bpf::Reg;
 
-use super::{Traits, spill};
-use crate::ir::graph::Graph;
+use super::spill;
 use crate::ir::liveness::{Liveness, variables};
 use crate::ir::{Block, Body, Callee, Op, Value, Var, is_commutative};
+use crate::legalize::operands::Traits;
 use crate::stuck::Stuck;
 
 /// Each round spills or separates something. Real programs take a few.
@@ -25,9 +31,9 @@ const PREFERENCE: [Reg; 10] = {
     [R1, R2, R3, R4, R5, R0, R6, R7, R8, R9]
 };
 
-pub(super) type Registers = SecondaryMap<Var, Option<Reg>>;
+pub(crate) type Registers = SecondaryMap<Var, Option<Reg>>;
 
-pub(super) fn allocate(body: &mut Body, traits: &mut Traits) -> Result<Registers, Stuck> {
+pub(crate) fn allocate(body: &mut Body, traits: &mut Traits) -> Result<Registers, Stuck> {
     let mut loners = EntitySet::new();
     for _ in 0..MAX_ROUNDS {
         if spill::relieve(body, traits) {
@@ -57,11 +63,11 @@ pub(super) fn allocate(body: &mut Body, traits: &mut Traits) -> Result<Registers
         }
         spill::spill(body, traits, &spilled, false);
     }
-    Err(Stuck)
+    Err(Stuck::Limit("more than 200 rounds of spilling"))
 }
 
 /// Replaces each variable by its register.
-pub(super) fn assign(body: &mut Body, registers: &Registers) {
+pub(crate) fn assign(body: &mut Body, registers: &Registers) {
     // The driver drops a leading `r6 = r1`, so R6 trades places with whichever register keeps the context.
     let needs_r6 = body.insts().any(|inst| matches!(inst.op, Op::Call(Callee::LegacyLoad { .. }, _)));
     let first =
@@ -95,11 +101,11 @@ struct Interference {
 
 impl Interference {
     fn of(body: &Body) -> Self {
-        let flow = Graph::of(body);
+        let flow = body.graph();
         let liveness = Liveness::of_variables(body, &flow);
         let mut graph = Self::default();
         PREFERENCE.into_iter().for_each(|reg| graph.add(Var::of(reg)));
-        for &block in &flow.order {
+        for &block in flow.order() {
             let mut live = liveness.after_insts(body, block);
             for inst in body[block].insts.iter().rev() {
                 if let Some(dst) = inst.dst {

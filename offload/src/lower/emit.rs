@@ -7,9 +7,8 @@ use xdpfit_bpf::{AluOp, AtomicOp, ByteOrder, Code, Insn, Operand, Program, Reg, 
 
 use crate::Rule;
 use crate::faults::Faults;
-use crate::ir::graph::Graph;
 use crate::ir::{
-    Argument, Block, Body, Callee, End, Inst, LOW, Location, Op, Space, Test, Value, is_commutative,
+    Argument, Block, Body, Callee, End, Inst, LOW, Location, Op, Space, Test, Value, Var, is_commutative,
 };
 use crate::plan::{Pass, Plan};
 use crate::stuck::Stuck;
@@ -31,6 +30,12 @@ pub(crate) struct Emitted {
     pub(crate) origins: Vec<Slot>,
 }
 
+impl Emitted {
+    pub(crate) fn unchanged(input: &Program) -> Self {
+        Self { program: input.clone(), origins: (0..input.code.end().0).map(Slot).collect() }
+    }
+}
+
 /// Links the functions as a loader will: each after the first that a depth-first walk finds to call it.
 pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults) -> Result<Emitted, Stuck> {
     let mut emitter = Emitter { code: Code::default(), origins: Vec::new(), origin: Slot(0), faults };
@@ -41,7 +46,10 @@ pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults
         }
         let start = emitter.code.end();
         starts.insert(old_start, start);
-        emitter.function(bodies.iter().find(|body| body.start == old_start).ok_or(Stuck)?, plan)?;
+        emitter.function(
+            bodies.iter().find(|body| body.start == old_start).expect("each callee was lifted"),
+            plan,
+        )?;
         let mut function = input.function_at(old_start).clone();
         function.slots = start..emitter.code.end();
         let calls = emitter.code.range(function.slots.clone()).rev();
@@ -56,7 +64,7 @@ pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults
         Insn::Call { target } => Insn::Call { target: starts[&target] },
         _ => insn,
     }));
-    program.code.encode().map_err(|_| Stuck)?;
+    program.code.encode().map_err(|_| Stuck::Limit("a jump of more than 32,767 instructions"))?;
     program.lines.clear();
     for function in &functions {
         // The kernel wants a line at the start of each function.
@@ -78,9 +86,9 @@ pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults
 
 /// Chains blocks so that most edges need no jump: first where a block has only one way to do without.
 fn layout(body: &Body, plan: Plan) -> Vec<Block> {
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let mut edges = Vec::new();
-    for &block in &graph.order {
+    for &block in graph.order() {
         match body[block].end {
             End::Goto(next) => edges.push((0, block, next)),
             End::Branch { test, taken, otherwise } => {
@@ -118,12 +126,12 @@ fn layout(body: &Body, plan: Plan) -> Vec<Block> {
             is_led.insert(next);
         }
     }
-    let heads = graph.order.iter().copied().filter(|&block| !is_led.contains(block));
+    let heads = graph.order().iter().copied().filter(|&block| !is_led.contains(block));
     heads.flat_map(|head| std::iter::successors(Some(head), |&block| follower[block])).collect()
 }
 
 fn register(value: impl Into<Value>) -> Result<Reg, Stuck> {
-    value.into().var().and_then(|var| var.reg()).ok_or(Stuck)
+    value.into().var().and_then(|var| var.reg()).ok_or_else(|| Stuck::bug("an operand has no register"))
 }
 
 /// A constant has been made to fit.
@@ -134,7 +142,10 @@ fn operand(value: Value) -> Result<Operand, Stuck> {
 }
 
 fn address(place: Location) -> Result<(Reg, i16), Stuck> {
-    Ok((register(place.base)?, place.offset.try_into().map_err(|_| Stuck)?))
+    Ok((
+        register(place.base)?,
+        place.offset.try_into().map_err(|_| Stuck::Limit("a frame of more than 32 KiB"))?,
+    ))
 }
 
 struct Emitter<'a> {
@@ -188,7 +199,7 @@ impl Emitter<'_> {
         }
         for (slot, block) in jumps {
             let mut insn = self.code[slot];
-            *insn.target_mut().ok_or(Stuck)? = labels[block];
+            *insn.target_mut().expect("it is a jump") = labels[block];
             self.code.replace(slot, insn);
         }
         Ok(())
@@ -212,22 +223,22 @@ impl Emitter<'_> {
 
     fn instruction(&mut self, inst: &Inst) -> Result<(), Stuck> {
         self.origin = inst.origin;
-        let dst = inst.dst.ok_or(Stuck).and_then(register);
+        let dst = register(inst.dst.unwrap_or(Var::FRAME))?;
         match inst.op {
-            Op::Copy(width, value) => self.copy(width, dst?, value)?,
+            Op::Copy(width, value) => self.copy(width, dst, value)?,
             Op::Alu { width, op, left, right } | Op::Pointer { width, op, left, right } => {
-                self.arithmetic(width, op, dst?, left, right)?
+                self.arithmetic(width, op, dst, left, right)?
             }
             Op::Swap(size, value) => {
-                self.copy(if size == Size::Double { Width::W64 } else { Width::W32 }, dst?, value)?;
-                self.push(Insn::Swap { order: ByteOrder::Big, size, dst: dst? });
+                self.copy(if size == Size::Double { Width::W64 } else { Width::W32 }, dst, value)?;
+                self.push(Insn::Swap { order: ByteOrder::Big, size, dst: dst });
             }
-            Op::FrameAddress(offset) => self.frame_address(dst?, offset),
-            Op::Map(map) => drop(self.push(Insn::LoadMap { dst: dst?, map })),
-            Op::Data(map, offset) => drop(self.push(Insn::LoadMapValue { dst: dst?, map, offset })),
+            Op::FrameAddress(offset) => self.frame_address(dst, offset),
+            Op::Map(map) => drop(self.push(Insn::LoadMap { dst: dst, map })),
+            Op::Data(map, offset) => drop(self.push(Insn::LoadMapValue { dst: dst, map, offset })),
             Op::Load(place) => {
                 self.separate_for(&[Rule::SharedPacketRead]);
-                self.load(dst?, place)?;
+                self.load(dst, place)?;
                 self.separate_for(&COPY_FAULTS);
             }
             Op::Store(place, value) => {
@@ -251,13 +262,15 @@ impl Emitter<'_> {
                     .find(|unit| from.bytes.is_multiple_of(*unit) && from.bytes > *unit)
                     .unwrap_or(1);
                 for done in (0..from.bytes as i32).step_by(unit as usize) {
-                    self.load(dst?, from.part(done, unit))?;
-                    self.store(to.part(done, unit), dst?)?;
+                    self.load(dst, from.part(done, unit))?;
+                    self.store(to.part(done, unit), dst)?;
                 }
                 self.separate_for(&COPY_FAULTS);
             }
             Op::Call(callee, ref arguments) => self.call(callee, arguments),
-            Op::Parameter(_) | Op::Phi(_) | Op::Conceal(_) => return Err(Stuck),
+            Op::Parameter(_) | Op::Phi(_) | Op::Conceal(_) => {
+                return Err(Stuck::bug(format_args!("`{inst}` was not lowered")));
+            }
         }
         Ok(())
     }

@@ -1,4 +1,10 @@
-//! A new layout for the part of a frame whose addresses nothing can see.
+//! A new layout for a frame. The part that pointers may reach moves as a whole.
+//!
+//! ```text
+//! store stack[r10 - 4; 4], v1                   store stack[r10 - 8; 4], v1
+//! store stack[r10 - 200; 4], v2           =>    store stack[r10 - 4; 4], v2
+//! call lookup(map0, &stack[r10 - 4; 4])         call lookup(map0, &stack[r10 - 8; 4])
+//! ```
 //!
 //! The driver reaches the lowest 64 bytes of a frame directly, and spends five words or more on any other
 //! access. A map's key costs five words too, unless it is at the very bottom. So objects are placed from
@@ -10,10 +16,9 @@ use std::ops::Range;
 
 use xdpfit_bpf::Reg;
 
-use super::Traits;
-use crate::ir::graph::Graph;
-use crate::ir::liveness::{Liveness, frame_bytes};
+use crate::ir::liveness::{Liveness, holds_any};
 use crate::ir::{Argument, Body, Location, Op};
+use crate::legalize::operands::Traits;
 use crate::passes::stack;
 
 struct Object {
@@ -31,12 +36,10 @@ struct Object {
     shift: Option<i32>,
 }
 
-/// The top `fixed_bytes` of the frame stay as they are.
-pub(super) fn pack(body: &mut Body, traits: &Traits, fixed_bytes: u32) {
-    let limit = -(fixed_bytes as i32);
+pub(crate) fn pack(body: &mut Body, traits: &Traits, exposed: &Range<i32>) {
     let mut objects = describe(body, traits);
-    objects.retain(|object| object.old.start < limit);
-    find_conflicts(body, &mut objects, limit);
+    let pinned = (!exposed.is_empty()).then(|| merge_exposed(&mut objects, exposed));
+    find_conflicts(body, &mut objects, pinned);
     let mut order = Vec::from_iter(0..objects.len());
     order.sort_by_key(|&index| {
         let object = &objects[index];
@@ -56,16 +59,39 @@ pub(super) fn pack(body: &mut Body, traits: &Traits, fixed_bytes: u32) {
         top = top.max(padded.end + shift);
         objects[index].shift = Some(shift);
     }
-    let depth = top.unsigned_abs().next_multiple_of(8) as i32 - limit;
-    for place in
-        body.insts_mut().flat_map(|inst| inst.op.places_mut()).filter(|place| is_below(**place, limit))
-    {
-        place.offset += objects[object_at(&objects, place.offset)].shift.unwrap_or(0) - depth;
+    let depth = top.unsigned_abs().next_multiple_of(8);
+    let distance = |index: usize| objects[index].shift.unwrap_or(0) - depth as i32;
+    for inst in body.insts_mut() {
+        for place in inst.op.places_mut().into_iter().filter(|place| place.is_in_frame()) {
+            place.offset += distance(object_at(&objects, place.offset));
+        }
+        if let (Op::FrameAddress(offset), Some(pinned)) = (&mut inst.op, pinned) {
+            *offset += distance(pinned);
+        }
     }
+    body.reserve(depth.saturating_sub(body.frame_bytes()));
 }
 
-fn is_below(place: Location, limit: i32) -> bool {
-    place.is_in_frame() && place.offset < limit
+/// Makes one object of all that overlap the exposed bytes, and returns its position.
+fn merge_exposed(objects: &mut Vec<Object>, exposed: &Range<i32>) -> usize {
+    let first = object_at(objects, exposed.start);
+    let count = objects[first..].iter().take_while(|object| stack::overlap(&object.old, exposed)).count();
+    let mut whole = Object {
+        old: exposed.clone(),
+        padded: exposed.clone(),
+        alignment: 8,
+        uses_as_key: 0,
+        accesses: 0,
+        conflicts: BTreeSet::new(),
+        shift: None,
+    };
+    let hull = |one: &Range<i32>, other: &Range<i32>| one.start.min(other.start)..one.end.max(other.end);
+    for object in objects.drain(first..first + count) {
+        (whole.old, whole.padded) = (hull(&whole.old, &object.old), hull(&whole.padded, &object.padded));
+        whole.accesses += object.accesses;
+    }
+    objects.insert(first, whole);
+    first
 }
 
 fn object_at(objects: &[Object], offset: i32) -> usize {
@@ -82,9 +108,12 @@ fn describe(body: &Body, traits: &Traits) -> Vec<Object> {
             place.offset == old.start
                 && matches!(op, Op::Call(_, arguments) if arguments.contains(&(Reg::R2, Argument::Buffer(*place))))
         };
-        let alignments = accesses
-            .iter()
-            .map(|(place, op)| if matches!(op, Op::Call(..)) { 4 } else { place.bytes as i32 });
+        let alignments = accesses.iter().map(|(place, op)| match op {
+            // Which words of an update's value the verifier knows to be zero depends on their place in a slot.
+            Op::Call(_, arguments) if arguments.contains(&(Reg::R3, Argument::Buffer(*place))) => 8,
+            Op::Call(..) => 4,
+            _ => place.bytes as i32,
+        });
         // The verifier follows a value through the stack only at a multiple of 8, and with no neighbour.
         let is_tracked = tracked.range(old.clone()).next().is_some();
         // The open firmware overwrites the rest of a key's last word.
@@ -103,29 +132,34 @@ fn describe(body: &Body, traits: &Traits) -> Vec<Object> {
     stack::objects(body).into_iter().map(describe).collect()
 }
 
-fn find_conflicts(body: &Body, objects: &mut [Object], limit: i32) {
-    let graph = Graph::of(body);
+/// The `pinned` object may be live at any time.
+fn find_conflicts(body: &Body, objects: &mut [Object], pinned: Option<usize>) {
+    let graph = body.graph();
     let liveness = Liveness::of_frame(body, &graph);
-    let bytes = Vec::from_iter(
-        objects
-            .iter()
-            .map(|object| frame_bytes(Location::in_frame(object.old.start, object.old.len() as u32))),
+    let places = Vec::from_iter(
+        objects.iter().map(|object| Location::in_frame(object.old.start, object.old.len() as u32)),
     );
-    for &block in &graph.order {
+    let mut pairs = BTreeSet::from_iter(
+        pinned.into_iter().flat_map(|pinned| (0..objects.len()).map(move |other| (pinned, other))),
+    );
+    for &block in graph.order() {
         let mut live = liveness.after_insts(body, block);
         for inst in body[block].insts.iter().rev() {
             if let Op::Store(place, _) = inst.op
-                && is_below(place, limit)
+                && place.is_in_frame()
             {
                 let written = object_at(objects, place.offset);
-                for other in (0..bytes.len())
-                    .filter(|&other| other != written && live.contains_any_in_range(bytes[other].clone()))
-                {
-                    objects[written].conflicts.insert(other);
-                    objects[other].conflicts.insert(written);
-                }
+                pairs.extend(
+                    (0..places.len())
+                        .filter(|&other| holds_any(&live, places[other]))
+                        .map(|other| (written, other)),
+                );
             }
             liveness.step_back(inst, &mut live);
         }
+    }
+    for (one, other) in pairs.into_iter().filter(|(one, other)| one != other) {
+        objects[one].conflicts.insert(other);
+        objects[other].conflicts.insert(one);
     }
 }

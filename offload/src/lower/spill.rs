@@ -2,16 +2,21 @@
 //!
 //! A spilled variable is stored wherever it is assigned, and split into pieces that are loaded on demand.
 //! One that was in the way of a call gets a piece for each stretch between calls; a piece that is still in
-//! the way is spilled in its turn, and then loaded for each use.
+//! the way is spilled as well, and then loaded for each use.
+//!
+//! ```text
+//! v1 = load packet[v0; 4]          v8 = load packet[v0; 4]; store stack[r10 - 8; 4], v8
+//! call ...                   =>    call ...
+//! return v1                        v9 = load stack[r10 - 8; 4]; return v9
+//! ```
 
 use cranelift_entity::{EntityRef, EntitySet, SecondaryMap};
 use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Reg, Slot};
 
-use super::Traits;
-use crate::ir::graph::Graph;
-use crate::ir::liveness::{Liveness, variables};
+use crate::ir::liveness::{Live, Liveness, variables};
 use crate::ir::{Body, Inst, Location, Op, Value, Var, is_commutative};
+use crate::legalize::operands::Traits;
 
 const REGISTERS: usize = 10;
 
@@ -38,24 +43,24 @@ struct Crowd {
 }
 
 fn crowds(body: &Body, traits: &Traits) -> Vec<Crowd> {
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let liveness = Liveness::of_variables(body, &graph);
     let mut crowds = Vec::new();
-    let mut note = |live: &fixedbitset::FixedBitSet, busy: &[Var], is_call| {
+    let mut note = |live: &Live, busy: &[Var], is_call| {
         let room = if is_call { Reg::CALLEE_SAVED.len() } else { REGISTERS };
-        if let excess @ 1.. = live.count_ones(..).saturating_sub(room) {
+        if let excess @ 1.. = live.len().saturating_sub(room) {
             let is_idle =
                 |var: &Var| var.reg().is_none() && !busy.contains(var) && !traits.fleeting.contains(*var);
             crowds.push(Crowd { excess, idle: variables(live).filter(is_idle).collect(), is_call });
         }
     };
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut live = liveness.after_insts(body, block);
         note(&live, &body[block].end.reads(), false);
         for inst in body[block].insts.iter().rev() {
             let mut during = live.clone();
             if matches!(inst.op, Op::Call(..)) {
-                during.remove(Var::of(Reg::R0).index());
+                during.remove(&Var::of(Reg::R0).index());
                 note(&during, &[], true);
             } else {
                 let busy = Vec::from_iter(inst.dst.into_iter().chain(late_operands(&inst.op)));

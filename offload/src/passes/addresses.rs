@@ -3,7 +3,6 @@
 use cranelift_entity::SecondaryMap;
 use xdpfit_bpf::{AluOp, Width};
 
-use crate::ir::graph::Graph;
 use crate::ir::uses::Uses;
 use crate::ir::{Block, Body, Inst, Location, Op, Space, Value, Var, ssa};
 
@@ -12,9 +11,14 @@ const FREE_OFFSETS: std::ops::RangeInclusive<i64> = 0..=127;
 
 /// Moves displacements past other additions and into the accesses. Accesses through one pointer then have
 /// one base, which shows which are neighbours and lets the driver serve loads from one read.
+///
+/// ```text
+/// v2 = pointer.add64 v1, 14
+/// v3 = load packet[v2 + 9; 1]    =>    v3 = load packet[v1 + 23; 1]
+/// ```
 pub(crate) fn fold(body: &mut Body) {
     let mut uses = Uses::of(body);
-    for block in Graph::of(body).order {
+    for block in body.graph().order().to_vec() {
         let mut insts = Vec::new();
         for mut inst in std::mem::take(&mut body[block].insts) {
             inst.op.places_mut().into_iter().for_each(|place| fold_into(place, &uses));
@@ -40,6 +44,7 @@ fn fold_into(place: &mut Location, uses: &Uses) {
     let old = i64::from(place.offset);
     let (base, offset) = match uses.definition(place.base) {
         Some(&Op::FrameAddress(distance)) if old + i64::from(distance) + i64::from(place.bytes) <= 0 => {
+            place.space = Space::Stack;
             (Var::FRAME.into(), old + i64::from(distance))
         }
         Some(op) if let Some((base, distance)) = op.displacement() => (base, old.saturating_add(distance)),
@@ -109,11 +114,16 @@ fn folded(
 
 /// Makes each check of the packet's length from the pointer of the one before, which can be changed in
 /// place, and not from a copy of the packet's start.
+///
+/// ```text
+/// v2 = pointer.add64 v1, 14          v2 = pointer.add64 v1, 14
+/// v3 = pointer.add64 v1, 34    =>    v3 = pointer.add64 v2, 20
+/// ```
 pub(crate) fn chain_probes(body: &mut Body) {
-    let (graph, uses) = (Graph::of(body), Uses::of(body));
+    let (graph, uses) = (body.graph(), Uses::of(body));
     // The latest probe on the way to the end of each block, as (probe, base, distance).
     let mut latest = SecondaryMap::<Block, Option<(Var, Value, i64)>>::new();
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut probe = graph.only_predecessor(block).and_then(|above| latest[above]);
         let compared = body[block].end.reads();
         for inst in &mut body[block].insts {

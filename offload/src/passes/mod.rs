@@ -1,8 +1,13 @@
-//! The passes that make a function in single assignment smaller. Each leaves it [clean](crate::ir::ssa::clean).
+//! The passes that make a function in SSA form smaller. Each leaves it [clean](crate::ir::ssa::clean).
 
 pub(crate) mod addresses;
-pub(crate) mod arithmetic;
 pub(crate) mod branches;
+mod comparisons;
 pub(crate) mod merging;
 pub(crate) mod placement;
+pub(crate) mod reroll;
+pub(crate) mod simplify;
 pub(crate) mod stack;
+mod store_runs;
+pub(crate) mod threading;
+pub(crate) mod transfers;

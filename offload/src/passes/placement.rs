@@ -4,7 +4,6 @@
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
 
-use crate::ir::graph::Graph;
 use crate::ir::{Block, Body, Inst, Op, Space, Var};
 
 /// How many instructions a packet load may pass to join the one before.
@@ -18,13 +17,20 @@ fn is_movable(op: &Op) -> bool {
 
 /// Moves each operation on at most one variable down to the nearest block that all its uses have in common,
 /// unless that is in a loop.
+///
+/// ```text
+/// v2 = rsh32 v1, 4
+/// if eq32 v0, 0: return 1    =>    if eq32 v0, 0: return 1
+/// return v2                        v2 = rsh32 v1, 4; return v2
+/// ```
 pub(crate) fn sink(body: &mut Body) {
-    let graph = Graph::of(body);
-    let dominators = graph.dominators();
-    let in_loop = graph.blocks_in_loops();
+    let graph = body.graph();
     let mut needed_by = SecondaryMap::<Var, Option<Block>>::new();
     let note = |needed_by: &mut SecondaryMap<Var, Option<Block>>, var: Var, block| {
-        needed_by[var] = Some(needed_by[var].map_or(block, |other| dominators.common(block, other)));
+        needed_by[var] = Some(
+            needed_by[var]
+                .map_or(block, |other| graph.common_dominator(block, other).unwrap_or(Block::ENTRY)),
+        );
     };
     for inst in body.insts() {
         let Op::Phi(incoming) = &inst.op else { continue };
@@ -33,14 +39,14 @@ pub(crate) fn sink(body: &mut Body) {
             .filter_map(|&(from, value)| Some((from, value.var()?)))
             .for_each(|(from, var)| note(&mut needed_by, var, from));
     }
-    for &block in graph.order.iter().rev() {
+    for &block in graph.order().iter().rev() {
         body[block].end.reads().into_iter().for_each(|var| note(&mut needed_by, var, block));
         let mut kept = Vec::new();
         for inst in std::mem::take(&mut body[block].insts).into_iter().rev() {
             let reads = if inst.is_phi() { Default::default() } else { inst.op.reads() };
             let wanted =
                 inst.dst.and_then(|dst| needed_by[dst]).filter(|_| is_movable(&inst.op) && reads.len() <= 1);
-            let home = wanted.filter(|&home| !in_loop.contains(home)).unwrap_or(block);
+            let home = wanted.filter(|&home| !graph.is_in_cycle(home)).unwrap_or(block);
             reads.into_iter().for_each(|var| note(&mut needed_by, var, home));
             if home == block {
                 kept.push(inst);
@@ -55,6 +61,12 @@ pub(crate) fn sink(body: &mut Body) {
 }
 
 /// Puts off each operation in a block until something needs it, and computes the deeper operand first.
+///
+/// ```text
+/// v2 = rsh32 v1, 8               v3 = rsh32 v1, 16
+/// v3 = rsh32 v1, 16        =>    store packet[v0; 1], v3
+/// store packet[v0; 1], v3        v2 = rsh32 v1, 8
+/// ```
 pub(crate) fn compute_on_demand(body: &mut Body) {
     for block in body.blocks.values_mut() {
         let (mut waiting, mut depths) =
@@ -105,6 +117,12 @@ fn compute(
 
 /// Moves each packet load up to the one before, past the other loads and stores that would end the
 /// driver's shared read. The first of a block goes to its top, to join the read of the block before.
+///
+/// ```text
+/// v1 = load packet[v0 + 0; 2]          v1 = load packet[v0 + 0; 2]
+/// v2 = load stack[r10 - 4; 4]    =>    v3 = load packet[v0 + 2; 2]
+/// v3 = load packet[v0 + 2; 2]          v2 = load stack[r10 - 4; 4]
+/// ```
 pub(crate) fn group_packet_loads(body: &mut Body) {
     let ends_read = |op: &Op| match *op {
         Op::Load(_) | Op::Transfer { .. } => true,

@@ -3,15 +3,64 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use xdpfit_bpf::helper::Arg;
 use xdpfit_bpf::{AluOp, Size, Slot, Width};
 
-use crate::ir::graph::Graph;
-use crate::ir::liveness::{Liveness, frame_bytes};
-use crate::ir::{Body, Inst, Location, Op, Space, Value, Var, mask, ssa};
+use crate::ir::liveness::{Liveness, holds_any};
+use crate::ir::{Area, Argument, Body, Callee, Inst, Location, Op, Space, Value, Var, mask, ssa};
 
-/// Whether every use of the frame is a [`Location`] in it, so that nothing else can see how it is laid out.
-pub(crate) fn is_transparent(body: &Body) -> bool {
-    !body.insts().any(|inst| matches!(inst.op, Op::FrameAddress(_)))
+/// How many of the latest stores are looked through for each load.
+const MAX_REMEMBERED: usize = 128;
+
+/// The part of the frame that may be reached through pointers, in whole slots of 8 bytes. Nothing can see how
+/// the rest is laid out. The function is in SSA form.
+pub(crate) fn exposed(body: &Body) -> Range<i32> {
+    let whole = -(body.frame_bytes() as i32)..0;
+    if !body.insts().any(|inst| matches!(inst.op, Op::FrameAddress(_))) {
+        return 0..0;
+    }
+    if body.insts().any(may_reach_anywhere) {
+        return whole;
+    }
+    let through_pointers = body
+        .insts()
+        .filter_map(|inst| Some((inst, inst.op.accessed().filter(|place| !place.is_in_frame())?)));
+    let spans = through_pointers.flat_map(|(inst, place)| {
+        inst.reach
+            .iter()
+            .filter(|reach| reach.area == Area::Frame)
+            .map(move |reach| reach.offsets.span(place.bytes))
+    });
+    let Some(hull) = spans.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end)) else {
+        return 0..0;
+    };
+    let within = |offset: i64| offset.clamp(whole.start.into(), 0) as i32;
+    within(hull.start) & !7..(within(hull.end) + 7) & !7
+}
+
+/// Whether `inst` may use a pointer into the frame, with nothing to say where that points.
+fn may_reach_anywhere(inst: &Inst) -> bool {
+    match &inst.op {
+        Op::Call(Callee::Helper(helper), arguments) => arguments.iter().any(|&(reg, argument)| {
+            let demand = helper.signature().and_then(|signature| signature.args.get(reg.index() - 1));
+            let takes_no_memory =
+                matches!(demand, Some(Arg::Any | Arg::Int | Arg::Context | Arg::Size | Arg::SizeOrZero));
+            matches!(argument, Argument::Value(Value::Var(_))) && !takes_no_memory
+        }),
+        Op::Call(Callee::Function(_), _) => true,
+        op => {
+            let may_be_frame = |place: Location| {
+                !place.is_in_frame() && matches!(place.space, Space::Stack | Space::Unknown)
+            };
+            let is_unknown =
+                inst.reach.is_empty() || inst.reach.iter().any(|reach| reach.area == Area::Other);
+            op.accessed().is_some_and(may_be_frame) && is_unknown
+        }
+    }
+}
+
+pub(crate) fn overlap(one: &Range<i32>, other: &Range<i32>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
 }
 
 /// A part of the frame that no access straddles, with its accesses.
@@ -52,17 +101,21 @@ fn extract(
 }
 
 /// Turns each object that is only stored to whole, and loaded from, into a variable.
+///
+/// ```text
+/// store stack[r10 - 8; 8], v1
+/// v2 = load stack[r10 - 8; 8]    =>    return v1
+/// return v2
+/// ```
 pub(crate) fn promote(body: &mut Body) {
-    if !is_transparent(body) {
-        return;
-    }
+    let exposed = exposed(body);
     let is_plain = |range: &Range<i32>, (place, op): &(Location, &Op)| match op {
         Op::Store(..) => place.range() == *range,
         _ => matches!(op, Op::Load(_)),
     };
-    let plain = objects(body)
-        .into_iter()
-        .filter(|(range, members)| members.iter().all(|member| is_plain(range, member)));
+    let plain = objects(body).into_iter().filter(|(range, members)| {
+        !overlap(range, &exposed) && members.iter().all(|member| is_plain(range, member))
+    });
     let ranges = Vec::from_iter(plain.map(|(range, _)| range));
     ssa::leave(body);
     let mut promoted = BTreeMap::<i32, (Location, Var)>::new();
@@ -91,11 +144,17 @@ pub(crate) fn promote(body: &mut Body) {
 }
 
 /// Replaces a load by what its block has just stored there: any value in the frame, or a constant.
+///
+/// ```text
+/// store stack[r10 - 4; 4], v1          store stack[r10 - 4; 4], v1
+/// v2 = load stack[r10 - 4; 2]    =>    v2 = and32 v1, 0xffff
+/// ```
 pub(crate) fn forward_stores(body: &mut Body) {
     for block in body.blocks.keys() {
         let (mut insts, mut stored) = (Vec::new(), Vec::<(Location, Value)>::new());
         for mut inst in std::mem::take(&mut body[block].insts) {
             stored.retain(|&(place, _)| inst.op.preserves(place));
+            stored.drain(..stored.len().saturating_sub(MAX_REMEMBERED));
             match inst.op {
                 Op::Store(place, value)
                     if place.is_in_frame() || (place.space == Space::Packet && value.var().is_none()) =>
@@ -122,19 +181,23 @@ pub(crate) fn forward_stores(body: &mut Body) {
     ssa::clean(body);
 }
 
-/// Removes the stores to the frame that nothing reads. This works in any stage.
-pub(crate) fn remove_dead_stores(body: &mut Body) {
-    if !is_transparent(body) {
-        return;
-    }
-    let graph = Graph::of(body);
+/// Removes the stores to the frame that nothing reads. This works in any form.
+///
+/// ```text
+/// store stack[r10 - 4; 4], 0
+/// store stack[r10 - 4; 4], v1    =>    store stack[r10 - 4; 4], v1
+/// ```
+pub(crate) fn remove_dead_stores(body: &mut Body, exposed: &Range<i32>) {
+    let graph = body.graph();
     let liveness = Liveness::of_frame(body, &graph);
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut live = liveness.after_insts(body, block);
         let insts = &mut body[block].insts;
         insts.reverse();
         insts.retain(|inst| {
-            let is_dead = matches!(inst.op, Op::Store(place, _) if place.is_in_frame() && !live.contains_any_in_range(frame_bytes(place)));
+            let is_unread =
+                |to: Location| to.is_in_frame() && !overlap(&to.range(), exposed) && !holds_any(&live, to);
+            let is_dead = matches!(inst.op, Op::Store(to, _) if is_unread(to));
             liveness.step_back(inst, &mut live);
             !is_dead
         });

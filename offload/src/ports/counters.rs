@@ -1,9 +1,15 @@
 //! Additions to map values, made atomic.
 //!
-//! A compiler may load a counter once, and store several sums from it on different paths or trips round a
+//! A compiler may load a counter once, and store several sums from it on different paths or iterations of a
 //! loop. So the value is followed from its loads through copies and additions. If it goes nowhere but back
 //! to its place, each sum can be kept relative to what the place holds: a load gives 0, and a store adds the
 //! sum and takes it off those that are still needed.
+//!
+//! ```text
+//! v2 = load map0[v1 + 0; 8]
+//! v3 = add64 v2, 1               =>    atomic_add map0[v1 + 0; 8], 1
+//! store map0[v1 + 0; 8], v3
+//! ```
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashSet;
@@ -25,11 +31,11 @@ pub(crate) fn add_atomically(body: &mut Body) {
     for counter in &counters {
         counter.sums.iter().for_each(|&var| owners[var] = Some(counter));
     }
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let liveness = Liveness::of_variables(body, &graph);
     forget_disturbed(&mut owners, body, &graph, &liveness);
 
-    for &block in &graph.order {
+    for &block in graph.order() {
         let (mut live, mut backwards) = (liveness.after_insts(body, block), Vec::new());
         for inst in std::mem::take(&mut body[block].insts).into_iter().rev() {
             let replacement = made_relative(&inst, &owners, variables(&live));
@@ -51,7 +57,7 @@ fn made_relative(inst: &Inst, owners: &Owners<'_>, live: impl Iterator<Item = Va
             let width = if place.size() == Size::Word { Width::W32 } else { Width::W64 };
             let mut insts = vec![
                 assign(sum, Op::alu(width, AluOp::And, sum, mask(place.size()))),
-                Inst::effect(Op::AtomicAdd(place, sum.into()), inst.origin),
+                Inst { op: Op::AtomicAdd(place, sum.into()), ..inst.clone() },
             ];
             let others = live.filter(|&var| var != sum && counter.sums.contains(&var));
             insts.extend(others.map(|var| assign(var, Op::alu(width, AluOp::Sub, var, sum))));
@@ -153,7 +159,7 @@ impl Counter {
 /// Keeps the counters that nothing else may change while one of their sums is waiting to be stored.
 fn forget_disturbed(owners: &mut Owners<'_>, body: &Body, graph: &Graph, liveness: &Liveness) {
     let mut disturbed = FxHashSet::default();
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut live = liveness.after_insts(body, block);
         for inst in body[block].insts.iter().rev() {
             let waiting = variables(&live).filter(|&var| Some(var) != inst.dst).filter_map(|var| owners[var]);

@@ -1,190 +1,226 @@
-//! The changes that user space can notice.
+//! Ports: the changes that user space can notice.
 //!
-//! Frozen data and `bpf_printk` go while a function is lifted, and counters become atomic while it is
-//! compiled. What the finished programs still do with each map then decides what becomes of the map.
+//! All programs of an object are first lifted for a [`Survey`] of what they do with each map. From that, each
+//! port in turn decides whether it applies to a map, changes the map's definition, and tells the user. The
+//! decisions are a [`Porting`], which then rewrites the code in every attempt at every program.
 
+mod change;
 pub(crate) mod counters;
+mod flags;
+pub(crate) mod host;
+pub(crate) mod layout;
+mod lru;
+mod new_maps;
+mod per_cpu;
+mod read_only;
+mod ring;
+mod scratch;
+pub(crate) mod store;
+pub(crate) mod tail_calls;
+mod unused;
+pub(crate) mod usage;
+pub(crate) mod values;
 
-use std::collections::BTreeSet;
-use std::fmt;
+use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{Code, Helper, Insn, MapDef, MapId, MapKind, Program, Reg};
-use xdpfit_verifier_sim::{self as verifier, Kernel, Region, verify};
+use xdpfit_bpf::{MapDef, MapId, MapKind, Program};
+use xdpfit_nfp::Profile;
 
-use crate::rewrite::Options;
+pub use self::change::Change;
+pub(crate) use self::change::Changes;
+use self::layout::{Layout, Placement, PortedMap};
+use self::new_maps::MapList;
+use self::usage::{Survey, Usage};
+use crate::ir::{Area, Body, Inst};
+use crate::lift::{FROZEN_SPAN, Liberties};
+use crate::options::Options;
+use crate::stuck::Stuck;
+use crate::{Finding, Rule};
 
-/// The flags that only tune a map, or restrict programs that have been verified with them. Without others,
-/// such as `BPF_F_MMAPABLE` and `BPF_F_RDONLY`, user space would fail or gain a right.
-const DISPENSABLE_FLAGS: [(u32, &str); 5] = [
-    (MapDef::NO_PREALLOC, "BPF_F_NO_PREALLOC"),
-    (1 << 2, "BPF_F_NUMA_NODE"),
-    (1 << 6, "BPF_F_ZERO_SEED"),
-    (MapDef::RDONLY_PROG, "BPF_F_RDONLY_PROG"),
-    (MapDef::WRONLY_PROG, "BPF_F_WRONLY_PROG"),
-];
-
-/// A change that user space can notice. Names in it come from the object, and may hold anything.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "the fields are the names that each comment speaks of")]
-pub enum Change {
-    /// A per-CPU map of counters has become one that all share.
-    SharedMap { map: String, kind: MapKind },
-    /// Plain additions to a shared map's values have become atomic.
-    AtomicAdds { map: String },
-    /// A section of read-only data has become constants in the code.
-    FrozenData { section: String },
-    /// A map has lost a flag.
-    DroppedFlag { map: String, flag: &'static str },
-    /// A program no longer calls `bpf_printk`.
-    RemovedPrintk { program: String, calls: usize },
-    /// A map that nothing uses is gone.
-    RemovedMap { map: String },
+/// What is to become of an object's maps.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Porting {
+    pub(crate) is_on: bool,
+    pub(crate) maps: MapList,
+    pub(crate) liberties: Liberties,
+    pub(crate) changes: Changes,
+    pub(crate) layout: Layout,
+    answers: host::Answers,
+    /// The bytes of stack that each scratch buffer needs.
+    scratch: BTreeMap<MapId, u32>,
+    rings: BTreeSet<MapId>,
+    drops_events: bool,
+    values: BTreeMap<MapId, values::Relaid>,
 }
 
-impl fmt::Display for Change {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::SharedMap { map, kind } => write!(
-                f,
-                "per-CPU map `{map}` is now a shared {kind} with atomic adds: read one value for each key, not one for each CPU"
-            ),
-            Self::AtomicAdds { map } => write!(f, "additions to the values of `{map}` are now atomic"),
-            Self::FrozenData { section } => {
-                write!(f, "`{section}` is frozen into the code: a loader can no longer set it")
-            }
-            Self::DroppedFlag { map, flag } => write!(f, "map `{map}` no longer has the flag {flag}"),
-            Self::RemovedPrintk { program, calls: 1 } => {
-                write!(f, "1 call of bpf_printk is removed from `{program}`")
-            }
-            Self::RemovedPrintk { program, calls } => {
-                write!(f, "{calls} calls of bpf_printk are removed from `{program}`")
-            }
-            Self::RemovedMap { map } => write!(f, "unused map `{map}` is removed"),
+/// What the ports go by.
+pub(crate) struct Grounds<'a> {
+    pub(crate) options: &'a Options,
+    pub(crate) profile: &'a Profile,
+    pub(crate) survey: &'a Survey,
+    /// What the driver finds in the programs as they are.
+    pub(crate) findings: &'a [&'a Finding],
+    /// The maps whose uses cannot be replaced.
+    pub(crate) untouchable: &'a BTreeSet<MapId>,
+}
+
+impl Grounds<'_> {
+    fn is_refused_for(&self, map: MapId, rule: Rule) -> bool {
+        self.findings.iter().any(|finding| (finding.map, finding.rule) == (Some(map), rule))
+    }
+}
+
+impl Porting {
+    /// No port, but that read-only data which no loader can set is frozen.
+    pub(crate) fn none(maps: &[MapDef], options: &Options) -> Self {
+        let is_fixed = |&(_, def): &(MapId, &MapDef)| {
+            (options.freeze || def.declaration.is_fixed || read_only::is_literal_pool(def))
+                && def.constant_data().is_some_and(|data| data.len() as u64 <= FROZEN_SPAN)
+        };
+        let frozen = (0..).map(MapId).zip(maps).filter(is_fixed).map(|(id, _)| id).collect();
+        Self {
+            maps: MapList(maps.to_vec()),
+            liberties: Liberties { frozen, ..Liberties::default() },
+            ..Self::default()
         }
     }
-}
 
-pub(crate) fn is_printk(insn: Insn) -> bool {
-    matches!(insn, Insn::CallHelper { helper: Helper::TRACE_PRINTK | Helper::TRACE_VPRINTK })
-}
-
-/// The maps whose values some programs use in each way.
-#[derive(Default)]
-struct Accesses {
-    read: BTreeSet<MapId>,
-    stored: BTreeSet<MapId>,
-    added: BTreeSet<MapId>,
-    /// By `bpf_map_update_elem`.
-    replaced: BTreeSet<MapId>,
-}
-
-impl Accesses {
-    fn of(programs: &[Program]) -> Self {
-        let mut found = Self::default();
-        for program in programs {
-            let Ok(facts) = verify(program, &verifier::Options::for_kernel(Kernel::Linux6_12)) else {
-                found.read.extend(program.used_maps());
-                continue;
-            };
-            for (slot, insn) in program.code.iter() {
-                let Some(facts) = facts.joined(slot) else { continue };
-                let (set, registers) = match insn {
-                    Insn::Store { base, .. } => (&mut found.stored, vec![base]),
-                    Insn::Load { base, .. } => (&mut found.read, vec![base]),
-                    Insn::Atomic { base, .. } => (&mut found.added, vec![base]),
-                    Insn::CallHelper { .. } => (&mut found.read, Reg::ARGUMENTS.to_vec()),
-                    _ => continue,
-                };
-                for target in registers.into_iter().flat_map(|reg| facts.targets(reg)) {
-                    match (target.region, insn) {
-                        (Region::MapValue(map), _) => set.insert(map),
-                        (Region::Map(map), Insn::CallHelper { helper: Helper::MAP_UPDATE_ELEM }) => {
-                            found.replaced.insert(map)
-                        }
-                        _ => continue,
-                    };
-                }
-            }
-        }
-        found
+    /// For lifting programs so that all that they do with their maps shows.
+    pub(crate) fn for_survey(maps: &[MapDef], options: &Options) -> Self {
+        let relaid = (0..maps.len() as u32).map(MapId).collect();
+        let liberties = Liberties {
+            frozen: BTreeSet::new(),
+            relaid,
+            drops_logging: true,
+            splits_atomics: options.approximate,
+        };
+        Self { is_on: true, maps: MapList(maps.to_vec()), liberties, ..Self::default() }
     }
 
-    /// Whether the sum of what each CPU has in the map is all that programs put there.
-    fn only_count_in(&self, map: MapId) -> bool {
-        let is_set = self.replaced.contains(&map) && !self.added.contains(&map);
-        !(self.read.contains(&map) || self.stored.contains(&map) || is_set)
-    }
-}
-
-/// Changes the maps of `results`, the rewritten `inputs`, to suit the card. Returns all that has changed.
-pub(crate) fn adapt_maps(inputs: &[Program], results: &mut [Program], options: &Options) -> Vec<Change> {
-    let mut changes = Vec::new();
-    for (input, result) in inputs.iter().zip(&*results).filter(|_| options.port) {
-        let [before, after] =
-            [input, result].map(|program| program.code.iter().filter(|&(_, insn)| is_printk(insn)).count());
-        changes.extend(
-            (before > after)
-                .then(|| Change::RemovedPrintk { program: input.name.clone(), calls: before - after }),
-        );
-    }
-
-    let used = |programs: &[Program]| BTreeSet::from_iter(programs.iter().flat_map(Program::used_maps));
-    let (was_used, is_used) = (used(inputs), used(results));
-    let accesses = options.port.then(|| [inputs, results].map(Accesses::of));
-    let (mut maps, mut new_ids) = (Vec::new(), Vec::new());
-    for (id, mut def) in
-        (0..).map(MapId).zip(inputs.first().map(|input| input.maps.clone()).unwrap_or_default())
-    {
-        new_ids.push(MapId(maps.len() as u32));
-        let map = def.name.clone();
-        let is_own = !options.foreign_maps.contains(&id);
-        if is_own && !is_used.contains(&id) && (options.port || is_literal_pool(&def)) {
-            let is_frozen = options.port && was_used.contains(&id) && def.constant_data().is_some();
-            changes.push(if is_frozen {
-                Change::FrozenData { section: map }
-            } else {
-                Change::RemovedMap { map }
+    pub(crate) fn decide(maps: &[MapDef], grounds: &Grounds<'_>) -> Self {
+        let (options, mut porting) = (grounds.options, Self::for_survey(maps, grounds.options));
+        porting.liberties.relaid.clear();
+        porting.drops_events = options.drop_events;
+        let unused = Usage::default();
+        for (map, original) in (0..).map(MapId).zip(maps) {
+            let usage = grounds.survey.maps.get(&map);
+            let is_own = !options.foreign_maps.contains(&map);
+            let may_relay =
+                is_own && !grounds.untouchable.contains(&map) && usage.is_some_and(|usage| !usage.is_opaque);
+            let freezes = original.constant_data().is_some_and(|data| {
+                read_only::can_be_frozen(data, usage.unwrap_or(&unused), grounds.profile.code_store)
+                    || (!may_relay && data.len() as u64 <= FROZEN_SPAN)
             });
-            continue;
-        }
-        if let Some([before, after]) = accesses.as_ref().filter(|_| is_own) {
-            if def.kind.is_per_cpu() && def.kind.has_entries() && after.only_count_in(id) {
-                def.kind = if def.kind.is_array() { MapKind::ARRAY } else { MapKind::HASH };
-                changes.push(Change::SharedMap { map, kind: def.kind });
-            } else if before.stored.contains(&id) && !after.stored.contains(&id) {
-                changes.push(Change::AtomicAdds { map });
+            match usage {
+                _ if freezes => _ = porting.liberties.frozen.insert(map),
+                Some(usage) if is_own => porting.port_map(map, usage, may_relay, grounds),
+                _ => {}
             }
-            changes.extend(drop_flags(&mut def));
         }
-        maps.push(def);
+        let Self { maps, changes, .. } = &mut porting;
+        (porting.answers, porting.layout.host) =
+            host::Answers::decide(&grounds.survey.readings, options, maps, changes);
+        porting
     }
 
-    for result in results {
-        result.maps.clone_from(&maps);
-        result.code = Code::from_iter(result.code.iter().map(|(_, mut insn)| {
-            if let Insn::LoadMap { map, .. } | Insn::LoadMapValue { map, .. } = &mut insn {
-                *map = new_ids.get(map.index()).copied().unwrap_or(*map);
-            }
-            insn
-        }));
-    }
-    changes
-}
-
-/// Whether it is a section of the compiler's own constants. LLVM leaves one behind when it has built an
-/// initializer into the code, and user space has no use for it.
-fn is_literal_pool(def: &MapDef) -> bool {
-    def.is_global_data() && [".rodata.cst", ".rodata.str"].iter().any(|prefix| def.name.starts_with(prefix))
-}
-
-fn drop_flags(def: &mut MapDef) -> Vec<Change> {
-    let mut changes = Vec::new();
-    for (bit, flag) in DISPENSABLE_FLAGS {
-        if def.flags & bit != 0 && def.kind.has_entries() && !def.is_global_data() {
-            def.flags &= !bit;
-            changes.push(Change::DroppedFlag { map: def.name.clone(), flag });
+    fn port_map(&mut self, map: MapId, usage: &Usage, may_relay: bool, grounds: &Grounds<'_>) {
+        let line = usage.line.as_ref();
+        if let Some(&entries) = grounds.options.max_entries.get(&map) {
+            let def = &mut self.maps[map];
+            self.changes.exact(
+                format!("map `{}` now holds {entries} entries, not {}", def.name, def.max_entries),
+                line,
+            );
+            def.max_entries = entries;
+        }
+        let original = self.maps[map].clone();
+        let placement = if !may_relay {
+            Placement::Whole
+        } else if let Some(bytes) = scratch::port(&original, usage, &mut self.changes) {
+            self.scratch.insert(map, bytes);
+            self.liberties.relaid.insert(map);
+            Placement::Gone
+        } else if ring::port(&mut self.maps[map], usage, self.drops_events, &mut self.changes) {
+            self.rings.insert(map);
+            self.liberties.relaid.insert(map);
+            if self.drops_events { Placement::Gone } else { Placement::Whole }
+        } else {
+            self.port_entries(map, usage, grounds)
+        };
+        let def = &mut self.maps[map];
+        if def.kind.has_entries() && !def.is_global_data() && placement != Placement::Gone {
+            flags::port(def, line, &mut self.changes);
+        }
+        if placement != Placement::Whole || def.kind != original.kind {
+            self.layout.maps.push(PortedMap::new(&original, placement));
         }
     }
-    changes
+
+    /// Ports a map of the program's own data, if all that it needs is allowed.
+    fn port_entries(&mut self, map: MapId, usage: &Usage, grounds: &Grounds<'_>) -> Placement {
+        let def = &self.maps[map];
+        let (is_per_cpu, is_lru) =
+            (def.kind.is_per_cpu(), matches!(def.kind, MapKind::LRU_HASH | MapKind::LRU_PERCPU_HASH));
+        if !(def.kind.has_entries() || is_lru) {
+            return Placement::Whole;
+        }
+        let has_stores = grounds.is_refused_for(map, Rule::MapValueStore);
+        let may_set_counters = has_stores || grounds.is_refused_for(map, Rule::CounterIsSet);
+        let plan = values::Plan::new(def, usage, grounds.profile, may_set_counters);
+        let is_exact = !is_lru
+            && (!is_per_cpu || per_cpu::is_exact(usage))
+            && plan.as_ref().is_none_or(values::Plan::is_exact);
+        if !is_exact && !grounds.options.approximate {
+            return Placement::Whole;
+        }
+
+        if is_per_cpu {
+            per_cpu::port(&mut self.maps[map], usage, &mut self.changes);
+        } else if has_stores && usage.has_adds() && plan.as_ref().is_none_or(values::Plan::has_counters) {
+            self.changes.add(Change::AtomicAdds { map: def.name.clone() }, usage.line.as_ref());
+        }
+        if is_lru {
+            lru::port(&mut self.maps[map], usage, &mut self.changes);
+        }
+        let Some(plan) = plan else { return Placement::Whole };
+        let relaid = plan.carry_out(map, usage, &mut self.maps, &mut self.changes);
+        let placement = relaid.placement();
+        self.values.insert(map, relaid);
+        self.liberties.relaid.insert(map);
+        placement
+    }
+
+    /// Whether `program` is wrong with these maps unless it is rewritten.
+    pub(crate) fn concerns(&self, program: &Program) -> bool {
+        !self.liberties.relaid.is_disjoint(&program.used_maps())
+    }
+
+    /// Whether some port replaces this access.
+    pub(crate) fn replaces(&self, inst: &Inst) -> bool {
+        inst.reach.iter().any(|reach| match reach.area {
+            Area::Value(map) => self.liberties.relaid.contains(&map),
+            Area::Record => !self.rings.is_empty(),
+            _ => false,
+        })
+    }
+
+    /// Rewrites a function of `program`, in SSA form. Returns whether there was anything to do.
+    pub(crate) fn rewrite(&self, program: &Program, body: &mut Body) -> Result<bool, Stuck> {
+        let has_readings = self.answers.rewrite(body);
+        if !self.concerns(program) {
+            return Ok(has_readings);
+        }
+        if body.insts().any(Inst::calls_function) || body.start.index() != 0 {
+            return Err(Stuck::Unsupported(
+                body.start,
+                "starts a function that cannot be inlined, or that calls one",
+            ));
+        }
+        scratch::rewrite(body, &self.scratch);
+        if !self.rings.is_empty() {
+            ring::rewrite(body, &self.rings, self.drops_events)?;
+        }
+        values::rewrite(body, &self.values)?;
+        Ok(true)
+    }
 }

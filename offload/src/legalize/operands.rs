@@ -3,20 +3,57 @@
 //! A constant goes into a variable unless it can be an immediate that the driver gets right, and calls and
 //! returns get copies to and from their registers. Every copy is made as narrow as it can be: the driver
 //! spends the same on both, but a 64-bit read makes it clear the high half of the source too.
+//!
+//! ```text
+//! store packet[v1 + 0; 1], 64    =>    v2 = copy32 64
+//!                                      store packet[v1 + 0; 1], v2
+//! ```
 
+use cranelift_entity::{EntitySet, SecondaryMap};
 use xdpfit_bpf::{AluOp, Helper, Reg, Size, Width};
 
-use super::Traits;
 use crate::ir::bits::Provenance;
-use crate::ir::graph::Graph;
 use crate::ir::uses::{Uses, demanded_bits};
-use crate::ir::{Argument, Body, Builder, Callee, End, Inst, LOW, Op, Space, Value, Var, ssa};
+use crate::ir::{Argument, Body, Builder, Callee, End, Inst, LOW, Location, Op, Space, Value, Var, ssa};
 
-pub(super) fn legalize(body: &mut Body) -> Traits {
-    let (graph, mut uses) = (Graph::of(body), Uses::of(body));
+/// Among how many of the latest constants one is looked for.
+const MAX_SHARED_CONSTANTS: usize = 64;
+
+/// What the analyses of SSA form found out about variables, for use once that form is gone.
+#[derive(Default)]
+pub(crate) struct Traits {
+    /// Those whose high half is zero, or never read.
+    pub(crate) narrow: EntitySet<Var>,
+    /// Those whose bounds the verifier may need.
+    pub(crate) guarded: EntitySet<Var>,
+    /// Where each is spilled to, if it is part of one that was.
+    pub(crate) homes: SecondaryMap<Var, Option<Location>>,
+    /// Those that last from one instruction to the next, so that spilling them gains nothing.
+    pub(crate) fleeting: EntitySet<Var>,
+}
+
+impl Traits {
+    pub(crate) fn inherit(&mut self, heir: Var, var: Var) {
+        for set in [&mut self.narrow, &mut self.guarded] {
+            if set.contains(var) {
+                set.insert(heir);
+            }
+        }
+    }
+}
+
+pub(crate) fn legalize(body: &mut Body) -> Traits {
+    let (graph, mut uses) = (body.graph(), Uses::of(body));
     let (provenance, demanded) = (Provenance::of(body, &graph, &uses), demanded_bits(body, &graph));
-    // The verifier must see a loop end, even if what decides that is kept in the frame.
-    uses.guard(body, graph.blocks_in_loops().iter().flat_map(|block| body[block].end.reads()).collect());
+    // The verifier must see a loop end, and which pointers go with a flag, even if those are kept in the frame.
+    let is_flag = |var: &Var| matches!(&uses.definitions[*var], Some(Op::Phi(incoming)) if incoming.iter().any(|(_, value)| value.var().is_none()));
+    let tested = graph
+        .order()
+        .iter()
+        .flat_map(|&block| body[block].end.reads().into_iter().map(move |var| (block, var)));
+    let decisive =
+        tested.filter(|(block, var)| graph.is_in_cycle(*block) || is_flag(var)).map(|(_, var)| var).collect();
+    uses.guard(body, decisive);
     let mut traits = Traits::default();
     for var in body.insts().filter_map(|inst| inst.dst) {
         if provenance.possible(var) & demanded[var] <= LOW {
@@ -29,17 +66,16 @@ pub(super) fn legalize(body: &mut Body) -> Traits {
     ssa::leave(body).into_iter().for_each(|(carrier, var)| traits.inherit(carrier, var));
 
     for block in body.blocks.keys() {
-        let (insts, end, origin) =
-            (std::mem::take(&mut body[block].insts), body[block].end, body[block].origin);
-        let mut legalizer = Legalizer {
-            builder: Builder { body, block, origin },
-            traits: &mut traits,
-            provenance: &provenance,
-            constants: Vec::new(),
-        };
-        insts.into_iter().for_each(|inst| legalizer.instruction(inst));
-        legalizer.builder.origin = origin;
-        legalizer.end(end);
+        let (mut end, origin) = (body[block].end, body[block].origin);
+        let last = body.rebuild(block, |builder, insts| {
+            let mut legalizer =
+                Legalizer { builder, traits: &mut traits, provenance: &provenance, constants: Vec::new() };
+            insts.into_iter().for_each(|inst| legalizer.instruction(inst));
+            legalizer.builder.origin = origin;
+            legalizer.end(&mut end);
+            legalizer.builder.block
+        });
+        body[last].end = end;
     }
     for inst in body.insts_mut() {
         match (inst.dst, &mut inst.op) {
@@ -55,15 +91,15 @@ pub(super) fn legalize(body: &mut Body) -> Traits {
     traits
 }
 
-struct Legalizer<'a> {
-    builder: Builder<'a>,
+struct Legalizer<'a, 'b> {
+    builder: &'a mut Builder<'b>,
     traits: &'a mut Traits,
     provenance: &'a Provenance,
     /// The constants that are in variables, since the last call in this block.
     constants: Vec<(u64, Var)>,
 }
 
-impl Legalizer<'_> {
+impl Legalizer<'_, '_> {
     fn instruction(&mut self, mut inst: Inst) {
         self.builder.origin = inst.origin;
         for place in inst.op.places_mut() {
@@ -118,11 +154,11 @@ impl Legalizer<'_> {
             }
             _ => {}
         }
-        self.builder.body[self.builder.block].insts.push(inst);
+        self.builder.push(inst);
     }
 
-    fn end(&mut self, mut end: End) {
-        match &mut end {
+    fn end(&mut self, end: &mut End) {
+        match end {
             End::Branch { test, .. } => {
                 self.in_variable(&mut test.left, test.width.size());
                 self.as_immediate(&mut test.right, test.width, -i32::MAX);
@@ -133,7 +169,6 @@ impl Legalizer<'_> {
             }
             End::Goto(_) | End::Return(None) => {}
         }
-        self.builder.end(end);
     }
 
     /// `least` is never -2^31, which the driver would negate.
@@ -148,7 +183,8 @@ impl Legalizer<'_> {
     /// Only the low `size` of the variable need be right.
     fn in_variable(&mut self, value: &mut Value, size: Size) {
         let Some(wanted) = value.constant().map(|constant| size.truncate(constant)) else { return };
-        let known = self.constants.iter().find(|&&(constant, _)| size.truncate(constant) == wanted);
+        let latest = &self.constants[self.constants.len().saturating_sub(MAX_SHARED_CONSTANTS)..];
+        let known = latest.iter().find(|&&(constant, _)| size.truncate(constant) == wanted);
         let var = known.map(|&(_, var)| var).unwrap_or_else(|| {
             let var = self.builder.value(Op::copy(wanted));
             self.constants.push((wanted, var));

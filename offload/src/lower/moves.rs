@@ -1,16 +1,20 @@
 //! What can be saved only once registers are known.
+//!
+//! ```text
+//! if eq32 r1, 6 goto block2 else block1          r0 = copy32 1
+//! block1: r0 = copy32 1; goto block3       =>    if eq32 r1, 6 goto block2 else block3
+//! ```
 
 use cranelift_entity::{EntityRef, SecondaryMap};
 use xdpfit_bpf::{AluOp, Cond, Reg, Width};
 
-use crate::ir::graph::Graph;
 use crate::ir::liveness::Liveness;
 use crate::ir::{Block, Body, End, Inst, Op, Test, Value, Var};
 
 /// The constants that R0 to R9 are known to hold.
 type Constants = [Option<u64>; 10];
 
-pub(super) fn tidy(body: &mut Body) {
+pub(crate) fn improve(body: &mut Body) {
     hoist_moves(body);
     reuse_constants(body);
     body.tidy_graph();
@@ -19,15 +23,15 @@ pub(super) fn tidy(body: &mut Body) {
 /// A block that only makes moves on the way to a join costs a jump. Where the other side of the branch does
 /// not mind, the moves can come before the branch.
 fn hoist_moves(body: &mut Body) {
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let liveness = Liveness::of_variables(body, &graph);
-    for &block in &graph.order {
+    for &block in graph.order() {
         let end = body[block].end;
         let End::Branch { taken, otherwise, .. } = end else { continue };
         let can_hoist = |&(side, other): &(Block, Block)| {
             let is_harmless = |inst: &Inst| {
                 let is_unread =
-                    |dst: Var| !liveness.before(other).contains(dst.index()) && !end.reads().contains(&dst);
+                    |dst: Var| !liveness.is_live_before(other, dst) && !end.reads().contains(&dst);
                 matches!(inst.op, Op::Copy(..)) && inst.dst.is_some_and(is_unread)
             };
             let leads_to_join = matches!(body[side].end, End::Goto(_));
@@ -46,12 +50,12 @@ fn hoist_moves(body: &mut Body) {
 /// Setting a register takes two words. One that holds the constant already takes none, and one that differs
 /// in its low byte takes one.
 fn reuse_constants(body: &mut Body) {
-    let graph = Graph::of(body);
+    let graph = body.graph();
     let mut at_end = SecondaryMap::<Block, Constants>::new();
-    for &block in &graph.order {
+    for &block in graph.order() {
         // A block that is not yet visited knows nothing, which is right for the way back round a loop.
         let incoming =
-            graph.predecessors[block].iter().map(|&from| along_edge(at_end[from], body[from].end, block));
+            graph.predecessors(block).iter().map(|&from| along_edge(at_end[from], body[from].end, block));
         let agreed = |one: Constants, other: Constants| {
             std::array::from_fn(|reg| one[reg].filter(|_| one[reg] == other[reg]))
         };

@@ -1,5 +1,12 @@
 //! Cheaper ways to compute the bits of a value that are needed.
 //!
+//! ```text
+//! v2 = lsh64 v1, 32
+//! v3 = rsh64 v2, 32    =>    v4 = add32 v1, 1
+//! v4 = add64 v3, 1           return v4
+//! return v4
+//! ```
+//!
 //! A backward analysis finds the bits that are demanded. One forward walk then replaces each operation by
 //! a constant, an earlier value, a single mask or shift of an earlier value, or its 32-bit form, if that
 //! agrees with it on those bits. What is known of a variable is worked out after its definition has been
@@ -8,9 +15,8 @@
 use rustc_hash::FxHashMap;
 use xdpfit_bpf::{AluOp, Size, Width};
 
-use super::branches;
+use super::comparisons::{self, Knowledge};
 use crate::ir::bits::{Bits, Provenance};
-use crate::ir::graph::Graph;
 use crate::ir::uses::{Uses, demanded_bits};
 use crate::ir::{Body, End, LOW, Op, Value, Var, is_commutative, mask, ssa};
 use xdpfit_driver_model::internals::wide_operand;
@@ -18,15 +24,9 @@ use xdpfit_driver_model::internals::wide_operand;
 /// How many definitions back to look for a value to start from.
 const SEARCH_DEPTH: usize = 3;
 
-/// What the walk knows of the definitions behind it.
-pub(super) struct Knowledge {
-    pub(super) uses: Uses,
-    pub(super) provenance: Provenance,
-}
-
 /// With `is_timid`, values whose bounds the verifier may need are computed as they were.
 pub(crate) fn simplify(body: &mut Body, is_timid: bool) {
-    let (graph, uses) = (Graph::of(body), Uses::of(body));
+    let (graph, uses) = (body.graph(), Uses::of(body));
     let mut demanded = demanded_bits(body, &graph);
     if is_timid {
         demanded.iter_mut().filter(|(var, _)| uses.is_guarded(*var)).for_each(|(_, bits)| *bits = u64::MAX);
@@ -37,7 +37,7 @@ pub(crate) fn simplify(body: &mut Body, is_timid: bool) {
     provenance.restart(&demanded);
     let mut known = Knowledge { uses, provenance };
 
-    for &block in &graph.order {
+    for &block in graph.order() {
         let mut computed = FxHashMap::default();
         for inst in &mut body[block].insts {
             if !inst.is_phi() {
@@ -63,7 +63,7 @@ pub(crate) fn simplify(body: &mut Body, is_timid: bool) {
         let end = &mut body[block].end;
         end.operands_mut().into_iter().for_each(|value| known.resolve(value));
         if let End::Branch { test, taken, otherwise } = *end {
-            *end = branches::simplified(test, taken, otherwise, &known, is_timid);
+            *end = comparisons::simplified(test, taken, otherwise, &known, is_timid);
         }
     }
     ssa::clean(body);

@@ -1,0 +1,15 @@
+//! An LRU hash becomes a plain one. The card evicts nothing, so the host does, before the table is full.
+
+use xdpfit_bpf::{MapDef, MapKind};
+
+use super::change::Changes;
+use super::usage::Usage;
+
+pub(super) fn port(def: &mut MapDef, usage: &Usage, changes: &mut Changes) {
+    def.kind = MapKind::HASH;
+    let meaning = format!(
+        "LRU map `{}` is now a hash from which `xdpfit load --serve` evicts: other entries may go, and at other times",
+        def.name
+    );
+    changes.approximate(meaning, usage.line.as_ref());
+}

@@ -1,0 +1,282 @@
+//! What `opt` says of one object.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+use xdpfit_bpf::{MapKind, Slot, SourceLine};
+use xdpfit_offload::rewrite::{Comparison, Remedy};
+use xdpfit_offload::{Assessment, Rule};
+
+use super::Args;
+use crate::cli::common::options::Format;
+use crate::cli::common::output::stdout;
+use crate::cli::common::status::{Failure, Status};
+use crate::cli::common::terminal::{self, safe};
+use crate::cli::report::problem::Problem;
+use crate::opt::{self, Change, Outcome, Preview, Rewritten};
+use crate::{ObjectFile, Program};
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    file: String,
+    written: bool,
+    programs: Vec<Row>,
+    /// The sentences of `ports`.
+    changes: Vec<String>,
+    ports: Vec<Port>,
+    /// The object's programs that the new one lacks.
+    left_out: Vec<String>,
+    /// Why something was not ported, and what might help.
+    notes: Vec<String>,
+    /// The mildest rewrite that would fix all, if this one did not.
+    #[serde(skip)]
+    remedy: Option<Remedy>,
+}
+
+#[derive(Serialize)]
+struct Port {
+    change: String,
+    approximate: bool,
+    file: Option<String>,
+    line: Option<u32>,
+}
+
+#[derive(Serialize)]
+struct Row {
+    file: String,
+    name: String,
+    offloadable: bool,
+    bpf_insns_before: usize,
+    bpf_insns: usize,
+    /// None if the driver makes no image.
+    driver_insns_before: Option<u32>,
+    driver_insns: Option<u32>,
+    /// Whether the code differs from the input's. If not, nothing was compared.
+    changed: bool,
+    packets_compared: usize,
+    /// The input's instructions that can run, and those that the compared packets reached.
+    insns_live: usize,
+    insns_reached: usize,
+    unreached: Vec<u32>,
+    #[serde(skip)]
+    warning: Option<String>,
+    diagnostics: Vec<Problem>,
+    #[serde(skip)]
+    result: Rewritten,
+}
+
+impl Report {
+    pub(super) fn new(file: &ObjectFile, outcome: Outcome, options: &opt::Options) -> Self {
+        let Outcome { object, optimized, left_out, maps_held, .. } = outcome;
+        let written = object.is_some();
+        let ports = optimized
+            .changes
+            .iter()
+            .zip(&optimized.change_lines)
+            .map(|(change, line)| Port::new(change, line.as_ref()));
+        let ports = Vec::from_iter(ports.filter(|_| written));
+
+        // Only a bolder rewrite is left to recommend.
+        let befores = Vec::from_iter(optimized.programs.iter().map(|result| result.before.clone()));
+        let may_do_better = !written && !options.approximate;
+        let previews = may_do_better.then(|| opt::preview(file, &befores, options).ok()).flatten();
+        let previews = previews.unwrap_or_else(|| vec![Preview::default(); befores.len()]);
+        let refused = previews.iter().zip(&optimized.programs).filter(|(_, result)| !result.is_fixed());
+        let ways_in: Option<Vec<Remedy>> = refused.map(|(preview, _)| Some(preview.way_in?.remedy)).collect();
+
+        let held = maps_held.iter().filter(|_| options.port);
+        let mut notes =
+            Vec::from_iter(held.map(|map| {
+                format!("`{map}` stays as it is, since code that is not being rewritten uses it")
+            }));
+        notes.extend(optimized.obstacles.into_iter().filter(|_| !written));
+        notes.extend(
+            optimized.programs.iter().filter(|_| !written).flat_map(|result| hints(result, file, options)),
+        );
+        notes.dedup();
+
+        let row = |((input, result), preview)| Row::new(file.name(), input, result, preview);
+        Self {
+            file: file.name().to_owned(),
+            written,
+            programs: file.programs().iter().zip(optimized.programs).zip(&previews).map(row).collect(),
+            changes: ports.iter().map(|port| port.change.clone()).collect(),
+            ports,
+            left_out: if written { left_out } else { Vec::new() },
+            notes,
+            remedy: ways_in.and_then(|remedies| remedies.into_iter().max()),
+        }
+    }
+
+    /// What has changed, if anything was written.
+    pub(super) fn lines(&self) -> Vec<String> {
+        let left_out = self.left_out.iter().map(|name| format!("program `{name}` is left out"));
+        let summaries = self.programs.iter().filter(|_| self.written).map(Row::summary);
+        let lines = self.ports.iter().map(Port::text).chain(left_out).chain(summaries);
+        lines.map(|line| safe(&line).to_string()).collect()
+    }
+
+    pub(super) fn show_warnings(&self) {
+        let warnings = self.programs.iter().filter(|_| self.written).filter_map(|row| row.warning.as_ref());
+        warnings.for_each(|warning| terminal::warning(safe(warning)));
+    }
+
+    pub(super) fn show_problems(&self) {
+        self.programs
+            .iter()
+            .flat_map(|row| &row.diagnostics)
+            .for_each(|problem| terminal::show(&problem.rendered));
+        self.show_warnings();
+        self.notes.iter().for_each(|note| terminal::note(safe(note)));
+    }
+
+    pub(super) fn show(&self, args: &Args) -> Result<()> {
+        for Row { name, result, .. } in &self.programs {
+            for stage in &result.stages {
+                terminal::show(&format!("; {} after {}\n{}", safe(&stage.function), stage.step, stage.ir));
+            }
+            for candidate in result.candidates.iter().filter(|_| args.verbose) {
+                terminal::note(format_args!("{}: {}", safe(name), safe(&candidate.to_string())));
+            }
+        }
+        self.show_problems();
+        let prefix = if args.file.is_dir() { format!("{}: ", safe(&self.file)) } else { String::new() };
+        for line in self.lines().iter().filter(|_| args.format == Format::Text) {
+            writeln!(stdout(), "{prefix}{line}")?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn why_not_fixed(&self) -> String {
+        let flags = self.remedy.and_then(|remedy| remedy.command().strip_prefix("xdpfit opt "));
+        format!(
+            "{} cannot be fixed{}",
+            self.file,
+            flags.map(|flags| format!(" without `{flags}`")).unwrap_or_default()
+        )
+    }
+
+    pub(super) fn status(&self, output: &Path) -> Result<Status> {
+        ensure!(
+            self.written,
+            Failure(format!("{}, so {} was not written", self.why_not_fixed(), output.display()))
+        );
+        Ok(if self.programs.iter().all(|row| row.offloadable) { Status::Success } else { Status::Failed })
+    }
+}
+
+/// The options that may help with a program of an object that was not written.
+fn hints(result: &Rewritten, file: &ObjectFile, options: &opt::Options) -> Vec<String> {
+    let breaks = |rule| options.port && result.after.findings.iter().any(|finding| finding.rule == rule);
+    let has_array = result
+        .program
+        .used_maps()
+        .iter()
+        .any(|map| result.program.maps[map.index()].kind == MapKind::PROG_ARRAY);
+    let hints = [
+        (
+            result.is_fixed() && file.programs().len() > 1,
+            format!("`--prog {}` writes that program alone", result.program.name),
+        ),
+        (breaks(Rule::MapCapacity), "`--max-entries MAP=ENTRIES` makes a map smaller".to_owned()),
+        (
+            options.port && has_array,
+            "`--tail-call MAP[INDEX]=PROGRAM` says which program a tail call enters".to_owned(),
+        ),
+    ];
+    hints.into_iter().filter_map(|(applies, hint)| applies.then_some(hint)).collect()
+}
+
+impl Port {
+    fn new(change: &Change, line: Option<&SourceLine>) -> Self {
+        Self {
+            change: change.to_string(),
+            approximate: matches!(change, Change::Approximate { .. }),
+            file: line.map(|at| at.file.to_string()),
+            line: line.map(|at| at.line),
+        }
+    }
+
+    fn text(&self) -> String {
+        match (&self.file, self.line) {
+            (Some(file), Some(line)) => format!("{file}:{line}: {}", self.change),
+            _ => self.change.clone(),
+        }
+    }
+}
+
+impl Row {
+    fn new(file: &str, input: &Program, result: Rewritten, preview: &Preview) -> Self {
+        let words = |assessment: &Assessment| assessment.image_size().map(|size| size.words);
+        let problems = Problem::with_remedies(file, input, &result.before, &preview.remedies);
+        Self {
+            file: file.to_owned(),
+            name: input.name.clone(),
+            offloadable: result.is_fixed()
+                && result.after.findings.iter().all(|finding| finding.rule != Rule::CodeStore),
+            bpf_insns_before: input.code.len(),
+            bpf_insns: result.program.code.len(),
+            driver_insns_before: words(&result.before),
+            driver_insns: words(&result.after),
+            changed: result.comparison.is_changed,
+            packets_compared: result.packets_compared,
+            insns_live: result.comparison.instructions,
+            insns_reached: result.comparison.reached(),
+            unreached: result.comparison.unreached.iter().map(|slot| slot.0).collect(),
+            warning: untested_code(input, &result.comparison),
+            diagnostics: problems_left(file, &result, problems),
+            result,
+        }
+    }
+
+    fn summary(&self) -> String {
+        let [before, after] = [self.driver_insns_before, self.driver_insns]
+            .map(|words| words.map_or("refused".to_owned(), |words| words.to_string()));
+        let comparison = match self.changed {
+            true => format!(
+                "{} packets compared, reaching {} of {}",
+                self.packets_compared, self.insns_reached, self.insns_live
+            ),
+            false => "the code is unchanged".to_owned(),
+        };
+        let Self { name, bpf_insns_before, bpf_insns, .. } = self;
+        format!(
+            "{name}: {before} -> {after} words ({bpf_insns_before} -> {bpf_insns} BPF instructions); {comparison}"
+        )
+    }
+}
+
+/// The warning for rewritten code that no compared packet has run.
+fn untested_code(input: &Program, comparison: &Comparison) -> Option<String> {
+    const MOST_PLACES: usize = 5;
+    let place = |&slot: &Slot| {
+        input.line_at(slot).map_or(format!("instruction {slot}"), |at| format!("{}:{}", at.file, at.line))
+    };
+    let mut places = Vec::from_iter(comparison.unreached.iter().map(place));
+    places.dedup();
+    let more = if places.len() > MOST_PLACES { ", ..." } else { "" };
+    places.truncate(MOST_PLACES);
+    let fault = comparison
+        .fault
+        .as_ref()
+        .map(|fault| format!("; the interpreter stopped: {fault}"))
+        .unwrap_or_default();
+    let (count, name) = (comparison.unreached.len(), &input.name);
+    (count > 0).then(|| {
+        format!("no compared packet reached {count} of the instructions of `{name}`, so their rewrite is untested: {}{more}{fault}", places.join(", "))
+    })
+}
+
+/// What was not fixed, shown at the input's instructions wherever the input has the same problem.
+fn problems_left(file: &str, result: &Rewritten, mut problems: Vec<Problem>) -> Vec<Problem> {
+    let mut left = Problem::with_remedies(file, &result.program, &result.after, &[]);
+    let is_among = |problem: &Problem, others: &[Problem]| {
+        others.iter().any(|other| (other.code, &other.message) == (problem.code, &problem.message))
+    };
+    problems.retain(|problem| is_among(problem, &left));
+    left.retain(|problem| !is_among(problem, &problems));
+    problems.append(&mut left);
+    problems
+}
