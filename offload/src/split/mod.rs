@@ -1,0 +1,1 @@
+//! Splitting a program between the card and the host.
