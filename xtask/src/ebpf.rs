@@ -13,9 +13,11 @@ use crate::process::{output, run};
 const OBJECTS: &str = "loader/objects";
 
 /// Each object's name, the binary that it is built from, and that binary's features.
-const PROGRAMS: [(&str, &str, &str); 5] = [
+const PROGRAMS: [(&str, &str, &str); 7] = [
     ("filter", "filter", ""),
     ("filter_log", "filter", "log"),
+    ("firewall", "firewall", ""),
+    ("firewall_log", "firewall", "log"),
     ("checksum_loop", "checksum_loop", ""),
     ("checksum_unrolled", "checksum_unrolled", ""),
     ("checksum_call", "checksum_call", ""),
@@ -76,7 +78,12 @@ fn write_checksums(root: &Path) -> Result<()> {
     let files = output(
         Command::new("git")
             .args(["ls-files", "--cached", "--others", "--exclude-standard", "--deduplicate"])
-            .args(["xdp-prog", "loader/src/filter/layout.rs", &format!("{OBJECTS}/*.o")])
+            .args([
+                "xdp-prog",
+                "loader/src/filter/layout.rs",
+                "rules/src/layout.rs",
+                &format!("{OBJECTS}/*.o"),
+            ])
             .current_dir(root),
     )?;
     let mut files: Vec<_> = files.lines().filter(|file| root.join(file).exists()).collect();
