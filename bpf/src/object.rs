@@ -108,6 +108,12 @@ impl Object {
         bytes.starts_with(&object::elf::ELFMAG)
     }
 
+    /// The bytes of the section with this name, if the object has one.
+    pub fn section<'a>(bytes: &'a [u8], name: &str) -> Result<Option<&'a [u8]>> {
+        check_limit(bytes.len(), Self::MAX_BYTES, "bytes")?;
+        Ok(Elf::parse(bytes)?.section_named(name).map(|section| section.data))
+    }
+
     /// Reads an object, and links each of its XDP and TC programs.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         check_limit(bytes.len(), Self::MAX_BYTES, "bytes")?;

@@ -10,6 +10,7 @@ pub mod differential;
 mod driver_image;
 pub mod filetest;
 mod generate;
+pub mod loaders;
 pub mod mutants;
 pub mod nfp_ref;
 #[cfg(feature = "compiler")]

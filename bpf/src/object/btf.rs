@@ -18,13 +18,13 @@ use crate::{Linkage, Param, ProgramKind};
 pub(super) const MAGIC: u16 = 0xeb9f;
 /// The first word of `.BTF` and of `.BTF.ext`.
 pub(super) const MAGIC_AND_VERSION: u32 = MAGIC as u32 | 1 << 16;
-pub(super) const MAX_DEPTH: usize = 32;
+const MAX_DEPTH: usize = 32;
 const LINKAGE_GLOBAL: usize = 1;
 
 const VOID: u8 = 0;
 const INT: u8 = 1;
-pub(super) const POINTER: u8 = 2;
-pub(super) const ARRAY: u8 = 3;
+const POINTER: u8 = 2;
+const ARRAY: u8 = 3;
 pub(super) const STRUCT: u8 = 4;
 const UNION: u8 = 5;
 const ENUM: u8 = 6;
@@ -35,10 +35,10 @@ const CONST: u8 = 10;
 const RESTRICT: u8 = 11;
 pub(super) const FUNCTION: u8 = 12;
 const PROTOTYPE: u8 = 13;
-pub(super) const VARIABLE: u8 = 14;
-pub(super) const DATA_SECTION: u8 = 15;
+const VARIABLE: u8 = 14;
+const DATA_SECTION: u8 = 15;
 const FLOAT: u8 = 16;
-pub(super) const DECL_TAG: u8 = 17;
+const DECL_TAG: u8 = 17;
 const TYPE_TAG: u8 = 18;
 const ENUM64: u8 = 19;
 
@@ -46,7 +46,7 @@ const ENUM64: u8 = 19;
 pub(super) struct TypeId(pub(super) u32);
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Type<'a> {
+struct Type<'a> {
     name: u32,
     kind: u8,
     /// The number of members or parameters; for a function, its linkage.
@@ -55,6 +55,8 @@ pub(super) struct Type<'a> {
     size_or_type: u32,
     /// The bytes that follow the common header.
     tail: &'a [u8],
+    /// The whole record.
+    bytes: &'a [u8],
 }
 
 impl<'a> Type<'a> {
@@ -300,7 +302,8 @@ fn context_name(kind: ProgramKind) -> &'static str {
     }
 }
 
-pub(super) fn take_type<'a>(rest: &mut &'a [u8]) -> Option<Type<'a>> {
+fn take_type<'a>(rest: &mut &'a [u8]) -> Option<Type<'a>> {
+    let bytes = *rest;
     let header = rest.split_off(..12)?;
     let info = word(header, 1)?;
     let (kind, count) = ((info >> 24) as u8 & 0x1f, info as usize & 0xffff);
@@ -313,5 +316,6 @@ pub(super) fn take_type<'a>(rest: &mut &'a [u8]) -> Option<Type<'a>> {
         VOID | 20.. => return None,
     };
     let tail = rest.split_off(..4 * tail_words)?;
-    Some(Type { name: word(header, 0)?, kind, count, size_or_type: word(header, 2)?, tail })
+    let bytes = &bytes[..header.len() + tail.len()];
+    Some(Type { name: word(header, 0)?, kind, count, size_or_type: word(header, 2)?, tail, bytes })
 }

@@ -1,14 +1,17 @@
 //! Writing BTF: a new table, or an object's with every type's number and every string's offset as they were.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 
 use super::{
-    ARRAY, FUNCTION, INT, LINKAGE_GLOBAL, MAGIC_AND_VERSION, POINTER, PROTOTYPE, STRUCT, TypeId, context_name,
+    ARRAY, Btf, DATA_SECTION, DECL_TAG, FUNCTION, INT, LINKAGE_GLOBAL, MAGIC_AND_VERSION, POINTER, PROTOTYPE,
+    STRUCT, TypeId, VARIABLE, context_name,
 };
+use crate::object::elf::string_at;
 use crate::{Linkage, MapDef, Param, ProgramKind};
 
 const HEADER_BYTES: u32 = 24;
-pub(in crate::object) const VOID: TypeId = TypeId(0);
+const VOID: TypeId = TypeId(0);
 
 /// A table of types under construction. The methods that add a type return its number.
 pub(in crate::object) struct Builder {
@@ -16,19 +19,46 @@ pub(in crate::object) struct Builder {
     records: Vec<Vec<u32>>,
     strings: Vec<u8>,
     offsets: HashMap<Vec<u8>, u32>,
+    erased: HashSet<u32>,
 }
 
 fn record(name: u32, kind: u8, count: usize, size_or_type: u32, tail: &[u32]) -> Vec<u32> {
     [&[name, u32::from(kind) << 24 | count as u32, size_or_type], tail].concat()
 }
 
+fn kind_of(record: &[u32]) -> u8 {
+    record.get(1).map_or(0, |info| (info >> 24) as u8 & 0x1f)
+}
+
 impl Builder {
     pub(in crate::object) fn new() -> Self {
-        Self { records: vec![Vec::new()], strings: vec![0], offsets: HashMap::from([(vec![0], 0)]) }
+        let offsets = HashMap::from([(vec![0], 0)]);
+        Self { records: vec![Vec::new()], strings: vec![0], offsets, erased: HashSet::new() }
     }
 
+    pub(in crate::object) fn extending(btf: &Btf<'_>) -> Self {
+        let words = |bytes: &[u8]| bytes.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect();
+        let (mut offsets, mut offset) = (HashMap::new(), 0);
+        for string in btf.strings.split_inclusive(|&byte| byte == 0) {
+            offsets.entry(string.to_vec()).or_insert(offset);
+            offset += string.len() as u32;
+        }
+        let records = btf.types.iter().map(|found| words(found.bytes)).collect();
+        Self { records, strings: btf.strings.to_vec(), offsets, erased: HashSet::new() }
+    }
+
+    pub(in crate::object) fn is_empty(&self) -> bool {
+        self.records.len() == 1
+    }
+
+    /// A pointer to `void` stands in for each type that was erased, so that the others keep their numbers.
     pub(in crate::object) fn to_bytes(&self) -> Vec<u8> {
-        let words = self.records.concat();
+        let stand_in = record(0, POINTER, 0, VOID.0, &[]);
+        let mut words = Vec::<u32>::new();
+        for (id, record) in (0..).zip(&self.records).skip(1) {
+            let is_tag_of_erased = kind_of(record) == DECL_TAG && self.erased.contains(&record[2]);
+            words.extend(if is_tag_of_erased || self.erased.contains(&id) { &stand_in } else { record });
+        }
         let length = size_of_val(&words[..]) as u32;
         let header = [MAGIC_AND_VERSION, HEADER_BYTES, 0, length, length, self.strings.len() as u32];
         header
@@ -47,17 +77,57 @@ impl Builder {
         })
     }
 
-    pub(in crate::object) fn add(
-        &mut self,
-        name: &str,
-        kind: u8,
-        count: usize,
-        size_or_type: u32,
-        tail: &[u32],
-    ) -> TypeId {
+    fn add(&mut self, name: &str, kind: u8, count: usize, size_or_type: u32, tail: &[u32]) -> TypeId {
         let name = self.intern(name);
         self.records.push(record(name, kind, count, size_or_type, tail));
         TypeId(self.records.len() as u32 - 1)
+    }
+
+    /// Removes a function or a variable, and its tags.
+    pub(in crate::object) fn erase(&mut self, id: TypeId) {
+        let is_named_thing =
+            |record: &Vec<u32>| matches!(kind_of(record), FUNCTION | VARIABLE | DATA_SECTION);
+        self.erased.extend(self.records.get(id.0 as usize).is_some_and(is_named_thing).then_some(id.0));
+    }
+
+    /// Removes from a section each variable or function whose name `is_gone`, and the section if none is left.
+    pub(in crate::object) fn erase_in(&mut self, section: &str, is_gone: impl Fn(&str) -> bool) {
+        let name_of = |record: &[u32]| string_at(&self.strings, *record.first()?).ok();
+        let is_it = |&id: &usize| {
+            let record = &self.records[id];
+            kind_of(record) == DATA_SECTION
+                && name_of(record).is_some_and(|name| name == section)
+                && !self.erased.contains(&(id as u32))
+        };
+        let Some(id) = (0..self.records.len()).find(is_it) else { return };
+        let (header, entries) = self.records[id].split_at(3);
+        let (gone, kept): (Vec<&[u32]>, Vec<_>) = entries.chunks(3).partition(|entry| {
+            self.records
+                .get(entry[0] as usize)
+                .and_then(|record| name_of(record))
+                .is_none_or(|name| is_gone(&name))
+        });
+        let gone =
+            Vec::from_iter(gone.iter().map(|entry| entry[0]).chain(kept.is_empty().then_some(id as u32)));
+        self.records[id] = record(header[0], DATA_SECTION, kept.len(), header[2], &kept.concat());
+        gone.into_iter().for_each(|id| self.erase(TypeId(id)));
+    }
+
+    /// A section of global variables, each with its name, its type and its bytes.
+    pub(in crate::object) fn data_section(
+        &mut self,
+        name: &str,
+        size: usize,
+        variables: &[(&str, TypeId, Range<usize>)],
+    ) {
+        let mut entries = Vec::new();
+        for (name, id, bytes) in variables {
+            let variable = self.add(name, VARIABLE, 0, id.0, &[LINKAGE_GLOBAL as u32]);
+            entries.extend([variable.0, bytes.start as u32, bytes.len() as u32]);
+        }
+        if !variables.is_empty() {
+            self.add(name, DATA_SECTION, variables.len(), size as u32, &entries);
+        }
     }
 
     /// An unsigned integer.
