@@ -13,9 +13,9 @@ use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{Holds, Insn, MapDef, MapId, MapKind, MapOp, Program, ProgramKind, Storage};
 use xdpfit_world::{Maps, Room, Verdict};
 
-use crate::Error;
 use crate::instance::{Home, Instance};
 use crate::sys::{self, Entries, Map};
+use crate::{Error, LiveMap};
 
 const ETHERNET_HEADER: usize = 14;
 
@@ -99,6 +99,12 @@ impl TestRun {
             rings,
             output: Vec::new(),
         })
+    }
+
+    /// One of the maps that the program can reach.
+    pub fn map(&self, name: &str) -> Option<LiveMap<'_>> {
+        let (id, map) = self.instance.maps.iter().find(|(id, _)| self.defs[id.index()].name == name)?;
+        Some(LiveMap { def: &self.defs[id.index()], map })
     }
 
     /// The CPU that the program runs on, as far as it can tell.
