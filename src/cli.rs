@@ -33,7 +33,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::cli::common::status::{Status, exit_code};
-use crate::cli::common::terminal::safe;
+use crate::cli::common::terminal::{inert, safe};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -170,12 +170,13 @@ fn command_line() -> clap::Command {
 
 /// A usage error quotes arguments, and a shell's `*` can make one of any file's name.
 fn with_safe_arguments(mut error: clap::Error) -> clap::Error {
-    let is_hostile =
-        |value: &ContextValue| matches!(value, ContextValue::String(text) if safe(text) != *text);
-    let hostile = error.context().filter(|(_, value)| is_hostile(value));
-    for (kind, text) in Vec::from_iter(hostile.map(|(kind, value)| (kind, value.to_string()))) {
-        error.insert(kind, ContextValue::String(safe(&text).into_owned()));
-        error.remove(ContextKind::Suggested);
+    let quoted = error.context().filter(|(_, value)| matches!(value, ContextValue::String(_)));
+    for (kind, text) in Vec::from_iter(quoted.map(|(kind, value)| (kind, value.to_string()))) {
+        let shown = inert(&safe(&text));
+        if shown != text {
+            error.insert(kind, ContextValue::String(shown));
+            error.remove(ContextKind::Suggested);
+        }
     }
     error
 }

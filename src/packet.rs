@@ -40,7 +40,7 @@ fn error(message: impl Display) -> PacketError {
 /// The Ethernet frame for `PROTOCOL SOURCE > DESTINATION [NAME=VALUE]...` or `hex BYTES`, with its lengths and
 /// checksums filled in. `docs/packet-tests.md` lists the protocols and names.
 pub fn build(line: &str) -> Result<Vec<u8>> {
-    let words = shlex::split(line).ok_or_else(|| error("a quotation mark is not closed"))?;
+    let words = shlex::split(line.trim()).ok_or_else(|| error("a quotation mark is not closed"))?;
     match &words[..] {
         [first, digits @ ..] if first.eq_ignore_ascii_case("hex") => {
             hex::decode(digits.concat()).map_err(|cause| error(format_args!("bad hex: {cause}")))

@@ -11,9 +11,10 @@ use crate::process::run;
 use crate::setup;
 
 const NFP_REF: &str = "tests/nfp-ref/nfp-ref";
+const PYTHON_FILES: [&str; 2] = [NFP_REF, "testkit/c_programs.py"];
 
 pub(crate) fn everything() -> Result<()> {
-    setup::install(setup::TEST_PACKAGES)?;
+    setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
     lint()?;
 
     // Built here, once, rather than by whichever tests happen to start first.
@@ -23,7 +24,7 @@ pub(crate) fn everything() -> Result<()> {
     tests.env("XDPFIT_TEST_ALL", "1").env("PATH", format!("{}:/usr/sbin:/sbin", env::var("PATH")?));
     if !skip::is_root() {
         // Only the test binaries run as root; the build stays the user's.
-        let runner = r#"['sudo', '--preserve-env=XDPFIT_TEST_ALL,PATH']"#;
+        let runner = r#"['sudo', '--preserve-env=XDPFIT_TEST_ALL,PATH,RUSTUP_HOME,RUSTUP_TOOLCHAIN']"#;
         tests.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
     }
     run(&mut tests)
@@ -45,6 +46,7 @@ pub(crate) fn lint() -> Result<()> {
             .args(targets)
             .args(["--", "-D", "warnings"]))?;
     }
-    run(Command::new(setup::python_tool("ruff")?).args(["check", NFP_REF]))?;
-    run(Command::new(setup::python_tool("mypy")?).arg(NFP_REF))
+    run(Command::new(setup::python_tool("ruff")?).arg("check").args(PYTHON_FILES))?;
+    let mypy = setup::python_tool("mypy")?;
+    PYTHON_FILES.iter().try_for_each(|file| run(Command::new(&mypy).arg(file)))
 }

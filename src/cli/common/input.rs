@@ -10,6 +10,7 @@ use xdpfit_bpf::Object;
 use xdpfit_loader::BuiltIn;
 use xdpfit_nfp::Image;
 
+use super::output;
 use super::overwrite::{self, FileId, Use};
 
 /// Sixteen times the largest code store that a branch can address.
@@ -24,7 +25,10 @@ pub(crate) fn cannot_read(path: &Path) -> String {
 /// Opens an input, which from now on cannot be one of the command's outputs.
 pub(crate) fn open(path: &Path) -> io::Result<File> {
     let file = File::open(path)?;
-    overwrite::record(FileId::of(&file.metadata()?), Use::Read(path.to_owned()));
+    // A command that updates a file looks at what is there first, and `/dev/stdout` is no input for that.
+    if !output::is_standard_output(path) {
+        overwrite::record(FileId::of(&file.metadata()?), Use::Read(path.to_owned()));
+    }
     Ok(file)
 }
 

@@ -96,6 +96,10 @@ pub(crate) fn cannot_write(path: &Path) -> String {
     format!("cannot write {}", path.display())
 }
 
+pub(super) fn is_standard_output(path: &Path) -> bool {
+    matches!(Destination::of(path), Ok(Destination::Descriptor(number)) if number == "1" || number == "2")
+}
+
 /// What an output's path leads to.
 enum Destination {
     /// A regular file or none yet, at this path with no links in it. The links are kept, and the file is replaced.
