@@ -2,20 +2,42 @@
 //!
 //! This is the library under the `xdpfit` command. Everything starts from an [`ObjectFile`], and each module does one
 //! job with it. The crates below are re-exported, for the types that appear here and for finer control.
+//!
+//! ```
+//! use xdpfit::{ObjectFile, check, opt};
+//!
+//! let object = ObjectFile::open("tests/corpus/objects/ecmp_modulo.v3.o")?;
+//! assert!(!check::check(&object, &Default::default())[0].passes());
+//!
+//! let fixed = opt::optimize(&object, &Default::default())?.object.expect("it can be fixed");
+//! assert!(check::check(&fixed, &Default::default())[0].passes());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | Compile an aya or C project | [`build`] |
+//! | Learn whether the driver offloads a program, and in how many words | [`check`] |
+//! | Rewrite an object so that it does | [`opt`] |
+//! | Run a program on packets | [`run`], with [`capture`] or [`packet`] |
+//! | Read the built-in filter's rules | [`rules`] |
+//! | Put it on a card, and use its maps | [`load`] |
 
 pub mod build;
 pub mod capture;
 pub mod check;
 #[doc(hidden)]
 pub mod cli;
+pub mod load;
 mod object_file;
 pub mod opt;
 pub mod packet;
+pub mod rules;
 pub mod run;
 
 pub use xdpfit_bpf::{self as bpf, Program};
 pub use xdpfit_driver_model as driver_model;
-pub use xdpfit_loader as loader;
+pub use xdpfit_loader::{self as loader, aya};
 pub use xdpfit_nfp::{self as nfp, Profile};
 pub use xdpfit_nfp_jit as jit;
 pub use xdpfit_offload as offload;

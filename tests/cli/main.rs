@@ -7,6 +7,7 @@ mod device;
 mod docs;
 mod input;
 mod jit;
+mod library;
 mod opt;
 mod output;
 mod project;

@@ -130,11 +130,11 @@ fn a_name_starts_no_line() {
             results.push(xdpfit!("opt", file, "-o", scratch.path("out.o")));
         }
         for result in results {
+            assert!(!result.stderr.contains("##["), "{result:?}");
             for line in
                 result.stderr.split(['\n', '\r']).chain(result.stdout.split(['\n', '\r'])).map(str::trim)
             {
-                let is_forged =
-                    line.starts_with("::error") || line.starts_with("error: forged") || line.contains("##[");
+                let is_forged = line.starts_with("::error") || line.starts_with("error: forged");
                 assert!(!is_forged, "{result:?}");
             }
         }

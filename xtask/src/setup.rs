@@ -9,8 +9,19 @@ use xdpfit_testkit::{root, skip};
 use crate::process::run;
 
 /// What the tests need. nfp-ref installs its own packages, except for those that build the disassembler.
-pub(crate) const TEST_PACKAGES: &[&str] =
-    &["bpftool", "build-essential", "ethtool", "iproute2", "libxdp1", "llvm-19", "python3", "xz-utils", "z3"];
+pub(crate) const TEST_PACKAGES: &[&str] = &[
+    "bpftool",
+    "build-essential",
+    "ethtool",
+    "golang-github-cilium-ebpf-dev",
+    "golang-go",
+    "iproute2",
+    "libxdp1",
+    "llvm-19",
+    "python3",
+    "xz-utils",
+    "z3",
+];
 
 /// What compiling the C programs needs.
 pub(crate) const CLANG_PACKAGES: &[&str] = &["clang-19", "libbpf-dev", "linux-libc-dev"];
