@@ -13,6 +13,8 @@ mod plan;
 mod ports;
 pub mod rewrite;
 mod search;
+pub mod split;
 mod stuck;
+pub mod view;
 
 pub use xdpfit_driver_model::{Assessment, DriverSize, Effect, Finding, Guide, MapUse, Rule, assess};

@@ -18,7 +18,7 @@ pub use crate::ports::Change;
 pub use crate::ports::layout::Layout;
 pub use crate::ports::store::{Store, StoreError};
 use crate::search::object::{Results, rewrite_all};
-pub use crate::search::preview::{Preview, Remedy, WayIn, preview, remedies};
+pub use crate::search::preview::*;
 use crate::search::program::Goal;
 pub use crate::search::program::{Candidate, Stage};
 use crate::{Assessment, Rule, equivalence};
@@ -79,11 +79,7 @@ pub fn optimize(programs: &[Program], profile: &Profile, options: &Options) -> R
     let mut results = Vec::from_iter(found.iter().map(|found| found.emitted.program.clone()));
     let mut comparisons = Vec::new();
     for (input, result) in programs.iter().zip(&results) {
-        comparisons.push(if porting.layout.is_empty() {
-            equivalence::side_by_side(input, result)?
-        } else {
-            Comparison::default()
-        });
+        comparisons.push(equivalence::compare_ported(input, result, &porting.layout, options)?);
     }
     porting.remove_unused(programs, &mut results, options);
 

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use xdpfit_bpf::{Cond, Insn, Program, Slot};
+use xdpfit_bpf::{Cond, Slot};
 
 use super::expression::{Expr, Expressions, Op};
 
@@ -16,6 +16,10 @@ pub(super) enum Question {
     Finds,
     /// Is the table full?
     Full,
+    /// Is this the index of a tail call?
+    Callee(u32),
+    /// Has a helper's loop at least so many iterations?
+    Iterates(u32),
     /// Is the address what it was in this run? The bytes that later tests read depend on it.
     Address,
 }
@@ -23,6 +27,7 @@ pub(super) enum Question {
 /// A point at which another run could go another way.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Decision {
+    /// The instruction's number in the listing.
     pub(super) slot: Slot,
     pub(super) question: Question,
     pub(super) outcome: bool,
@@ -62,14 +67,6 @@ pub(super) fn outcome(decision: Decision) -> Outcome {
 
 pub(super) fn other_outcome(decision: Decision) -> Outcome {
     (decision.slot, decision.question, !decision.outcome)
-}
-
-/// Where a run goes on after `outcome`.
-pub(super) fn successor(program: &Program, (slot, _, is_taken): Outcome) -> Slot {
-    match program.code[slot] {
-        Insn::Branch { target, .. } if is_taken => target,
-        insn => slot.after(insn),
-    }
 }
 
 /// Whether no closer operands give the same outcome. Only an ordering has a boundary to miss.

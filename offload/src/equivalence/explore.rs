@@ -14,16 +14,18 @@ use std::collections::{BTreeMap, VecDeque};
 use fastrand::Rng;
 use rustc_hash::{FxHashMap, FxHashSet};
 use xdpfit_bpf::{Fault, Program};
-use xdpfit_world::{Maps, Room, World};
+use xdpfit_world::{Room, World};
 
 use super::assignment::{Assignment, Variable};
 use super::coverage::Coverage;
 use super::decision::{
-    CONTEXTS, Decision, Outcome, Question, contexts, hash, is_at_boundary, other_outcome, outcome, successor,
+    CONTEXTS, Decision, Outcome, Question, contexts, hash, is_at_boundary, other_outcome, outcome,
 };
+use super::setting::Machine;
 use super::solver::Solver;
 use super::trace::{Trace, trace};
 use super::trial::Trial;
+use crate::options::Options;
 
 /// The allowance, in steps of the interpreter and the solver. A count gives the same result on any machine.
 const BUDGET: usize = 12_000_000;
@@ -67,15 +69,14 @@ pub struct Exploration {
 ///
 /// There are no trials if the program's maps do not fit in memory.
 pub fn explore(program: &Program, room: Room) -> Exploration {
-    explore_beyond(program, room, Coverage::new(program))
+    explore_beyond(Coverage::new(program), Machine::new(room, &Options::default()))
 }
 
 /// The same, but contexts are searched only for what `coverage` lacks.
-pub(super) fn explore_beyond(program: &Program, room: Room, coverage: Coverage<'_>) -> Exploration {
-    let Ok(maps) = Maps::new(&program.maps) else { return Exploration::default() };
+pub(super) fn explore_beyond(coverage: Coverage<'_>, machine: Machine) -> Exploration {
+    let Ok(world) = machine.world(coverage.listing.first()) else { return Exploration::default() };
     let mut explorer = Explorer {
-        program,
-        world: World::new(maps, room),
+        world,
         rng: Rng::with_seed(0),
         coverage,
         progress: FxHashMap::default(),
@@ -100,7 +101,6 @@ struct Path {
 }
 
 struct Explorer<'a> {
-    program: &'a Program,
     world: World,
     rng: Rng,
     coverage: Coverage<'a>,
@@ -220,14 +220,14 @@ impl Explorer<'_> {
     }
 
     fn trace(&mut self, assignment: &Assignment) -> Trace {
-        let trace = trace(self.program, &mut self.world, assignment);
+        let trace = trace(&self.coverage.listing, &mut self.world, assignment);
         self.spent += STEPS_PER_RUN + trace.steps;
         trace
     }
 
     fn run(&mut self, assignment: Assignment) {
         let trace = self.trace(&assignment);
-        if self.coverage.add(trace.slots.iter().copied()) {
+        if self.coverage.add(&trace.slots) {
             self.deadline = self.deadline.max(BUDGET.min(self.spent + PATIENCE));
         }
         // The first run is kept even if the program takes no decisions.
@@ -262,7 +262,9 @@ impl Explorer<'_> {
             let outcome = other_outcome(decision);
             explorer.progress.entry(outcome).or_default().failures < FAILURES
                 && (explorer.coverage.is_complete()
-                    || explorer.coverage.leads_to_unreached(successor(explorer.program, outcome)))
+                    || explorer.coverage.leads_to_unreached(
+                        explorer.coverage.listing.successor(decision.slot, !decision.outcome),
+                    ))
                 && explorer.contexts_met.insert(hash((contexts[index], outcome)))
         });
         if let Some(finer) = self.to_revisit.get_mut(level + 1) {

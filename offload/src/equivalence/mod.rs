@@ -11,7 +11,10 @@ mod coverage;
 mod decision;
 mod explore;
 mod expression;
+mod listing;
+mod pair;
 mod prefixes;
+mod setting;
 mod shadow;
 mod solver;
 mod trace;
@@ -20,18 +23,17 @@ mod trial;
 use std::fmt;
 
 use xdpfit_bpf::helper::Effect;
-use xdpfit_bpf::{AluOp, Fault, Insn, Operand, Program, Reg, Slot, Width};
-use xdpfit_world::{MapId, Maps, Room, World};
+use xdpfit_bpf::{Fault, Insn, Program, Slot};
+use xdpfit_world::Room;
 
 use self::coverage::Coverage;
 use self::explore::explore_beyond;
 pub use self::explore::{Exploration, explore};
+use self::pair::{Difference, Pair, Tally};
+use self::setting::Machine;
 pub use self::trial::Trial;
-
-/// A hash table of this many entries is quick to fill, so that an insertion fails.
-const SMALL_TABLE: u32 = 64;
-/// An array can still be indexed by a port. A larger one would only take longer to compare.
-const SMALL_ARRAY: u32 = 1 << 17;
+use crate::options::Options;
+use crate::view::Layout;
 
 /// A rewritten program does not do what its input does, or could not be run beside it at all.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -65,10 +67,12 @@ pub struct Comparison {
     pub is_changed: bool,
     /// On how many packets the two agreed.
     pub packets: usize,
-    /// How many instructions the input has, without those that the verifier shows to be dead.
+    /// How many instructions the input and its tail callees have, without those that the verifier shows to be dead.
     pub instructions: usize,
-    /// Those of them that no compared packet reached, in order.
+    /// The input's own that no compared packet reached, in order.
     pub unreached: Vec<Slot>,
+    /// Those of its tail callees, each with the name of its program.
+    pub unreached_in_callees: Vec<(String, Slot)>,
     /// What stopped the first run of the input that the interpreter could not finish.
     pub fault: Option<Fault>,
 }
@@ -76,7 +80,7 @@ pub struct Comparison {
 impl Comparison {
     /// How many of the input's instructions the compared packets reached.
     pub fn reached(&self) -> usize {
-        self.instructions - self.unreached.len()
+        self.instructions - self.unreached.len() - self.unreached_in_callees.len()
     }
 
     /// Fails if the code of `program` has changed and no packet was compared.
@@ -94,156 +98,71 @@ impl Comparison {
     }
 }
 
-/// The number of packets on which the two were seen to agree.
-pub(crate) fn compare(input: &Program, result: &Program) -> Result<usize, Mismatch> {
-    side_by_side(input, result).map(|comparison| comparison.packets)
-}
-
 /// Runs `result` beside `input`, which has the same maps.
 ///
 /// # Errors
 /// If they behave differently on some packet.
 pub fn side_by_side(input: &Program, result: &Program) -> Result<Comparison, Mismatch> {
+    compare_ported(input, result, &Layout::default(), &Options::default())
+}
+
+/// Runs `result`, which was made with `options` and whose maps lie as `layout` says, beside `input`.
+pub(crate) fn compare_ported(
+    input: &Program,
+    result: &Program,
+    layout: &Layout,
+    options: &Options,
+) -> Result<Comparison, Mismatch> {
     if input.code == result.code {
         return Ok(Comparison::default());
     }
-    let [input, result] = [input, result].map(runnable);
-    let mut pair = Pair { input: Side::new(&input), result: Side::new(&result), packets: 0, fault: None };
-    pair.compare_in(Room::CARD)?;
+    let [input, result] = setting::prepare(input, result, layout, options);
+    let mut tally = Tally { input: Coverage::new(&input), result: Coverage::new(&result), packets: 0 };
+    let mut fault = compare_on(Machine::new(Room::CARD, options), layout, &mut tally)?;
     // On a host a packet can grow in ways that fail on the card.
-    if !pair.input.coverage.is_complete() && moves_packet(&input) {
-        pair.compare_in(Room::KERNEL)?;
+    if !tally.input.is_complete() && moves_packet(&input) {
+        fault = fault.or(compare_on(Machine::new(Room::KERNEL, options), layout, &mut tally)?);
     }
-    let coverage = pair.input.coverage;
-    let (instructions, unreached) = (coverage.live(), coverage.unreached().collect());
-    Ok(Comparison { is_changed: true, packets: pair.packets, instructions, unreached, fault: pair.fault })
+    let (own, in_callees): (Vec<_>, Vec<_>) =
+        tally.input.unreached().partition(|(program, _)| program.name == input.name);
+    Ok(Comparison {
+        is_changed: true,
+        packets: tally.packets,
+        instructions: tally.input.live(),
+        unreached: own.into_iter().map(|(_, slot)| slot).collect(),
+        unreached_in_callees: in_callees
+            .into_iter()
+            .map(|(program, slot)| (program.name.clone(), slot))
+            .collect(),
+        fault,
+    })
+}
+
+/// Explores each program in turn, and runs both on its trials. Returns what stopped a run of the input, if any.
+fn compare_on(machine: Machine, layout: &Layout, tally: &mut Tally<'_>) -> Result<Option<Fault>, Mismatch> {
+    let (input, result) = (tally.input.listing.first(), tally.result.listing.first());
+    let Some(mut pair) = Pair::new(input, result, layout, machine) else { return Ok(None) };
+    let mismatch = |Difference(what), trial: &Trial| Mismatch {
+        program: input.name.clone(),
+        what,
+        packet: trial.packet.clone(),
+        not_compared: None,
+    };
+
+    let Exploration { trials, fault } = explore_beyond(tally.input.clone(), machine);
+    let Some(last) = trials.last() else { return Ok(fault) };
+    for trial in &trials {
+        pair.run_trial(trial, tally).map_err(|difference| mismatch(difference, trial))?;
+    }
+    for trial in explore_beyond(tally.result.clone(), machine).trials {
+        let trial = pair.translate(trial);
+        pair.run_trial(&trial, tally).map_err(|difference| mismatch(difference, &trial))?;
+    }
+    pair.compare_all_maps().map_err(|difference| mismatch(difference, last))?;
+    Ok(fault)
 }
 
 fn moves_packet(program: &Program) -> bool {
     let moves = |insn| matches!(insn, Insn::CallHelper { helper } if helper.effect() == Effect::MovesPacket);
     program.code.iter().any(|(_, insn)| moves(insn))
-}
-
-/// The program with small maps, and with 0 from `bpf_printk` and from the helpers that read the host's state.
-fn runnable(program: &Program) -> Program {
-    let mut runnable = program.clone();
-    runnable.tail_callees = Default::default();
-    for map in &mut runnable.maps {
-        if map.kind.has_entries() {
-            map.max_entries = map.max_entries.min(if map.kind.is_hash() { SMALL_TABLE } else { SMALL_ARRAY });
-        }
-    }
-    let return_zero = Insn::Alu { width: Width::W64, op: AluOp::Mov, dst: Reg::R0, src: Operand::Imm(0) };
-    for (slot, insn) in program.code.iter() {
-        if matches!(insn, Insn::CallHelper { helper } if matches!(helper.effect(), Effect::Logs | Effect::ReadsClock | Effect::ReadsCpu))
-        {
-            runnable.code.replace(slot, return_zero);
-        }
-    }
-    runnable
-}
-
-/// One of the two programs, with the world that it acts on.
-struct Side<'a> {
-    program: &'a Program,
-    world: World,
-    coverage: Coverage<'a>,
-}
-
-impl<'a> Side<'a> {
-    fn new(program: &'a Program) -> Self {
-        Self { program, world: World::new(Maps::default(), Room::CARD), coverage: Coverage::new(program) }
-    }
-
-    /// Gives it fresh maps.
-    fn reset(&mut self, room: Room) {
-        // Maps that are too large give no trials, so nothing then runs in this world.
-        self.world = World::new(Maps::new(&self.program.maps).unwrap_or_default(), room);
-    }
-
-    fn explore(&self, room: Room) -> Exploration {
-        explore_beyond(self.program, room, self.coverage.clone())
-    }
-
-    fn value(&self, map: MapId, key: &[u8]) -> Option<&[u8]> {
-        self.world.maps.lookup(map, key).map(|handle| self.world.maps.value(handle))
-    }
-}
-
-struct Pair<'a> {
-    input: Side<'a>,
-    result: Side<'a>,
-    packets: usize,
-    fault: Option<Fault>,
-}
-
-impl Pair<'_> {
-    fn compare_in(&mut self, room: Room) -> Result<(), Mismatch> {
-        self.input.reset(room);
-        self.result.reset(room);
-        let Exploration { trials, fault } = self.input.explore(room);
-        self.fault = self.fault.take().or(fault);
-        self.compare(&trials)?;
-        if !trials.is_empty() {
-            self.compare(&self.result.explore(room).trials)?;
-        }
-        Ok(())
-    }
-
-    fn compare(&mut self, trials: &[Trial]) -> Result<(), Mismatch> {
-        for trial in trials {
-            trial.prepare(&mut self.input.world);
-            trial.prepare(&mut self.result.world);
-            // The second run meets what the first has left in the maps.
-            for _ in 0..2 {
-                self.run(trial).map_err(|what| self.mismatch(what, trial))?;
-            }
-        }
-        match trials.last() {
-            Some(last) if self.input.world.maps != self.result.world.maps => {
-                Err(self.mismatch("map value", last))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Runs the trial's packet on both sides. An error is what differs.
-    fn run(&mut self, trial: &Trial) -> Result<(), &'static str> {
-        let Self { input, result, .. } = self;
-        let mut slots = Vec::new();
-        trial.deliver(&mut input.world);
-        let Ok(verdict) = trial.run(input.program, &mut input.world, |slot| slots.push(slot)) else {
-            // The input needs more of the kernel than the interpreter has, so it shows nothing.
-            result.world = input.world.clone();
-            return Ok(());
-        };
-        input.coverage.add(slots);
-        trial.deliver(&mut result.world);
-        let other = trial.run(result.program, &mut result.world, |slot| _ = result.coverage.add([slot]));
-
-        let (expected, found) = (&input.world, &result.world);
-        let mut tables = expected.maps.defs().filter(|(_, def)| trial::is_table(def.kind.storage()));
-        let differences = [
-            ("verdict", other != Ok(verdict)),
-            ("packet", found.packet.bytes() != expected.packet.bytes()),
-            ("event", found.events != expected.events),
-            ("queue", found.queue != expected.queue),
-            ("map value", tables.any(|(map, _)| found.maps.entries(map) != expected.maps.entries(map))),
-            (
-                "map value",
-                trial.entries.iter().any(|(map, key, _)| result.value(*map, key) != input.value(*map, key)),
-            ),
-        ];
-        self.packets += 1;
-        differences.into_iter().find(|&(_, differs)| differs).map_or(Ok(()), |(what, _)| Err(what))
-    }
-
-    fn mismatch(&self, what: &'static str, trial: &Trial) -> Mismatch {
-        Mismatch {
-            program: self.input.program.name.clone(),
-            what,
-            packet: trial.packet.clone(),
-            not_compared: None,
-        }
-    }
 }

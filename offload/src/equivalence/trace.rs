@@ -7,14 +7,16 @@ use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{
     AluOp, Cond, Fault, Helper, Insn, Interpreter, MapDef, MapId, Operand, Program, Reg, Size, Slot, Width,
 };
-use xdpfit_world::{Holds, Storage, World};
+use xdpfit_world::{Storage, World};
 
 use super::assignment::{Answer, Assignment, Variable};
 use super::decision::{Decision, Question, hash};
 use super::expression::{Expr, Expressions, Op};
+use super::listing::Listing;
+use super::prefixes;
+use super::setting::SMALL_TABLE;
 use super::shadow::Shadow;
 use super::trial::{Trial, is_table};
-use super::{SMALL_TABLE, prefixes};
 
 /// A run that takes longer goes on unwatched.
 const MAX_WATCHED_STEPS: usize = 100_000;
@@ -30,12 +32,14 @@ pub(super) struct Trace {
     pub(super) fault: Option<Fault>,
 }
 
-pub(super) fn trace(program: &Program, world: &mut World, assignment: &Assignment) -> Trace {
+pub(super) fn trace(listing: &Listing<'_>, world: &mut World, assignment: &Assignment) -> Trace {
+    let program = listing.first();
     let trial =
         Trial { packet: assignment.packet(), clock: assignment.get(Variable::Clock), ..Trial::default() };
     trial.prepare(world);
     let machine = Interpreter::new(program, world);
     let mut tracer = Tracer {
+        listing,
         program,
         assignment,
         shadow: Shadow::new(&machine),
@@ -49,7 +53,7 @@ pub(super) fn trace(program: &Program, world: &mut World, assignment: &Assignmen
     let fault = loop {
         steps += 1;
         let result = if steps <= MAX_WATCHED_STEPS {
-            slots.push(tracer.machine.slot());
+            slots.push(listing.position(&tracer.machine));
             tracer.step()
         } else {
             tracer.machine.step()
@@ -63,6 +67,8 @@ pub(super) fn trace(program: &Program, world: &mut World, assignment: &Assignmen
 }
 
 struct Tracer<'a> {
+    listing: &'a Listing<'a>,
+    /// The first program, whose maps are the world's.
     program: &'a Program,
     assignment: &'a Assignment,
     machine: Interpreter<'a>,
@@ -77,7 +83,9 @@ struct Tracer<'a> {
 
 impl Tracer<'_> {
     fn step(&mut self) -> Result<Option<u64>, Fault> {
-        let Some(insn) = self.program.code.get(self.machine.slot()) else { return self.machine.step() };
+        let Some(insn) = self.machine.program().code.get(self.machine.slot()) else {
+            return self.machine.step();
+        };
         let (result, answer) = match insn {
             Insn::CallHelper { helper } => (None, self.before_helper(helper)),
             Insn::LoadMapValue { map, .. } => (None, self.make_up_entry(map, vec![0; 4])),
@@ -156,7 +164,13 @@ impl Tracer<'_> {
 
     fn decide(&mut self, question: Question, outcome: bool, test: Option<Expr>) {
         let callers = self.machine.call_sites().fold(0, |outer, call| hash((outer, call)));
-        self.decisions.push(Decision { slot: self.machine.slot(), question, outcome, test, callers });
+        self.decisions.push(Decision {
+            slot: self.listing.position(&self.machine),
+            question,
+            outcome,
+            test,
+            callers,
+        });
     }
 
     /// Records the decision `left cond limit`, and returns its outcome.
@@ -271,6 +285,12 @@ impl Tracer<'_> {
                 }
                 return answer;
             }
+            Helper::REDIRECT_MAP => {
+                return self.make_up_entry(*self.maps.get(&r1)?, (r2 as u32).to_le_bytes().into());
+            }
+            Helper::TAIL_CALL => self.choose_callee(*self.maps.get(&r2)?),
+            Helper::LOOP => self.count_iterations(Reg::R1),
+            Helper::ITER_NUM_NEW => self.count_iterations(Reg::R3),
             Helper::XDP_ADJUST_HEAD => self.require_length(AluOp::Sub, &[Reg::R2], ETHERNET_HEADER),
             Helper::XDP_ADJUST_TAIL => self.require_length(AluOp::Add, &[Reg::R2], ETHERNET_HEADER),
             Helper::XDP_STORE_BYTES => self.require_length(AluOp::Sub, &[Reg::R2, Reg::R4], 0),
@@ -283,6 +303,24 @@ impl Tracer<'_> {
             _ => {}
         }
         None
+    }
+
+    /// Records a tail call as a test of its index against that of each callee.
+    fn choose_callee(&mut self, map: MapId) {
+        let index = self.shadow.operand(&self.machine, Operand::Reg(Reg::R3));
+        for &case in self.program.maps[map.index()].values.keys() {
+            if self.decide_by(Question::Callee(case), index, Cond::Eq, case.into()) {
+                break;
+            }
+        }
+    }
+
+    /// Records whether a loop that a helper runs, up to the number in `reg`, has no iterations, or several.
+    fn count_iterations(&mut self, reg: Reg) {
+        let end = self.shadow.operand(&self.machine, Operand::Reg(reg));
+        for least in [1, 4, 32] {
+            self.decide_by(Question::Iterates(least), end, Cond::Ge, least.into());
+        }
     }
 
     /// Records the decision whether the packet's length, changed by `amounts`, is at least `least`.
@@ -300,13 +338,13 @@ impl Tracer<'_> {
     fn make_up_entry(&mut self, map: MapId, key: Vec<u8>) -> Option<Answer> {
         let def = &self.program.maps[map.index()];
         let answers = self.answers.entry(map).or_default();
-        if def.kind.holds() != Holds::Data || def.constant_data().is_some() || answers.contains_key(&key) {
+        if !def.kind.holds_bytes() || def.constant_data().is_some() || answers.contains_key(&key) {
             return None;
         }
         let answer = Answer { map, ordinal: answers.len() as u32 };
         answers.insert(key.clone(), answer.ordinal);
         let presence = Variable::IsPresent(answer);
-        let is_present = !is_table(def.kind.storage()) || self.decide_by_flag(Question::Finds, presence);
+        let is_present = !is_table(def) || self.decide_by_flag(Question::Finds, presence);
         let value = self.assignment.value(answer, def.value_size);
         if def.kind.storage() == Storage::Trie {
             for (key, value) in prefixes::around(&key, is_present, value, &mut self.assignment.rng(presence))

@@ -1,7 +1,9 @@
 //! A made-up packet, with the entries and the host's state that take it down one path.
 
-use xdpfit_bpf::{Fault, Helper, Insn, Interpreter, MapId, Program, Reg, Slot};
+use xdpfit_bpf::{Fault, Helper, Insn, Interpreter, MapDef, MapId, Reg, Slot};
 use xdpfit_world::{Storage, Verdict, World};
+
+use super::listing::Listing;
 
 /// One packet to run, and all else that decides its path.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,9 +20,9 @@ pub struct Trial {
 }
 
 impl Trial {
-    /// Leaves just this trial's entries in the hash tables and tries, and has the packet arrive.
+    /// Leaves just this trial's entries in the hash tables and tries, sets the clock, and has the packet arrive.
     pub fn prepare(&self, world: &mut World) {
-        let tables = world.maps.defs().filter(|(_, def)| is_table(def.kind.storage())).map(|(map, _)| map);
+        let tables = world.maps.defs().filter(|(_, def)| is_table(def)).map(|(map, _)| map);
         for map in Vec::from_iter(tables) {
             world.maps.clear(map);
         }
@@ -33,33 +35,34 @@ impl Trial {
 
     pub(super) fn deliver(&self, world: &mut World) {
         world.receive(&self.packet);
+        world.clock = self.clock;
     }
 
-    /// Interprets `program` with this trial's random numbers, and tells `visit` of each instruction.
+    /// Interprets a program with this trial's random numbers. Also returns the instructions that were run.
     pub(super) fn run(
         &self,
-        program: &Program,
+        listing: &Listing<'_>,
         world: &mut World,
-        mut visit: impl FnMut(Slot),
-    ) -> Result<Verdict, Fault> {
-        let mut random = self.random.iter();
-        let mut interpreter = Interpreter::new(program, world);
+    ) -> Result<(Verdict, Vec<Slot>), Fault> {
+        let (mut random, mut positions) = (self.random.iter(), Vec::new());
+        let mut machine = Interpreter::new(listing.first(), world);
         loop {
-            let slot = interpreter.slot();
-            visit(slot);
-            if let Some(result) = interpreter.step()? {
-                return Ok(Verdict::new(program.kind, result as u32));
+            positions.push(listing.position(&machine));
+            let insn = machine.program().code.get(machine.slot());
+            if let Some(result) = machine.step()? {
+                return Ok((Verdict::new(listing.first().kind, result as u32), positions));
             }
-            if matches!(program.code[slot], Insn::CallHelper { helper: Helper::GET_PRANDOM_U32 })
+            if matches!(insn, Some(Insn::CallHelper { helper: Helper::GET_PRANDOM_U32 }))
                 && let Some(&number) = random.next()
             {
-                interpreter.set_reg(Reg::R0, number.into());
+                machine.set_reg(Reg::R0, number.into());
             }
         }
     }
 }
 
-/// Whether maps that are stored so have entries that come and go.
-pub(super) fn is_table(storage: Storage) -> bool {
-    matches!(storage, Storage::Hash | Storage::LruHash | Storage::Trie)
+/// Whether the map has entries that come and go.
+pub(super) fn is_table(def: &MapDef) -> bool {
+    def.kind.holds_bytes()
+        && matches!(def.kind.storage(), Storage::Hash | Storage::LruHash | Storage::Trie | Storage::Slots)
 }

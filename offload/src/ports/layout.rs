@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 use xdpfit_bpf::MapDef;
 
+use super::trie::TrieLayout;
 use super::values::ValueLayout;
+use crate::view::twins::Twin;
 
 /// How each map that a port has changed now lies. An object holds it as JSON in [`Self::SECTION`].
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,42 +13,50 @@ use super::values::ValueLayout;
 pub struct Layout {
     pub(crate) version: u32,
     pub(crate) maps: Vec<PortedMap>,
-    /// The array through which the host gives programs the time and the interface's index.
-    pub(crate) host: Option<HostMap>,
+    /// The arrays through which the host gives programs the time and the interface's index. One rewrite adds
+    /// at most one.
+    pub(crate) hosts: Vec<HostMap>,
+    /// The maps of a split program that lie on both sides.
+    pub(crate) twins: Vec<Twin>,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { version: Self::VERSION, maps: Vec::new(), host: None }
+        Self { version: Self::VERSION, maps: Vec::new(), hosts: Vec::new(), twins: Vec::new() }
     }
 }
 
 impl Layout {
     /// The name of the ELF section.
     pub const SECTION: &str = ".xdpfit.layout";
-    const VERSION: u32 = 1;
+    pub(crate) const VERSION: u32 = 1;
 
     /// Whether every map lies as it was declared.
     pub fn is_empty(&self) -> bool {
-        self.maps.is_empty() && self.host.is_none()
+        self.maps.is_empty() && self.hosts.is_empty() && self.twins.is_empty()
     }
 
     /// The names of the object's maps that it speaks of, whether or not a program uses them.
     pub fn map_names(&self) -> impl Iterator<Item = &str> {
-        self.maps.iter().flat_map(PortedMap::map_names).chain(self.host.iter().map(|host| &*host.map))
+        let twins = self
+            .twins
+            .iter()
+            .flat_map(|twin| [&*twin.host, &twin.card])
+            .filter(|name| self.find(name).is_none());
+        self.maps
+            .iter()
+            .flat_map(PortedMap::map_names)
+            .chain(self.hosts.iter().map(|host| &*host.map))
+            .chain(twins)
     }
 }
 
 /// A map of the original object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct PortedMap {
-    pub(crate) name: String,
-    /// The kernel's number for its original type. An LRU hash is now a plain one, a ring buffer a perf event
-    /// array, and a per-CPU map a shared one.
-    pub(crate) kind: u32,
-    pub(crate) key_size: u32,
-    pub(crate) value_size: u32,
-    pub(crate) max_entries: u32,
+    /// An LRU hash is now a plain one, a ring buffer a perf event array, and a per-CPU map a shared one.
+    pub(crate) original: MapDef,
+    pub(crate) trie: Option<TrieLayout>,
     pub(crate) placement: Placement,
 }
 
@@ -54,25 +64,31 @@ pub(crate) struct PortedMap {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Placement {
-    /// In the map of the same name, with the same bytes.
+    /// In one map, with the same bytes. It has the same name, unless it was a trie.
     Whole,
     Values(ValueLayout),
-    /// Nowhere: it was a scratch buffer, or its records are not sent.
+    /// Nowhere: it was unused or a scratch buffer, or its records are not sent.
     Gone,
 }
 
 impl PortedMap {
     pub(crate) fn new(original: &MapDef, placement: Placement) -> Self {
-        let &MapDef { kind, key_size, value_size, max_entries, .. } = original;
-        Self { name: original.name.clone(), kind: kind.0, key_size, value_size, max_entries, placement }
+        Self { original: original.clone(), trie: None, placement }
     }
 
-    fn map_names(&self) -> Vec<&str> {
-        match &self.placement {
-            Placement::Whole => vec![&self.name],
+    /// The map that has the values, if they lie whole.
+    pub(crate) fn holder(&self) -> &str {
+        self.trie.as_ref().map_or(&self.original.name, |trie| &trie.prefixes)
+    }
+
+    pub(crate) fn map_names(&self) -> Vec<&str> {
+        let mut names = match &self.placement {
+            Placement::Whole => vec![self.holder()],
             Placement::Values(values) => values.map_names().collect(),
             Placement::Gone => Vec::new(),
-        }
+        };
+        names.extend(self.trie.iter().map(|trie| &*trie.index));
+        names
     }
 }
 

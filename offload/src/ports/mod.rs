@@ -6,10 +6,11 @@
 
 mod change;
 pub(crate) mod counters;
+pub(crate) mod events;
 mod flags;
 pub(crate) mod host;
 pub(crate) mod layout;
-mod lru;
+pub(crate) mod lru;
 mod new_maps;
 mod per_cpu;
 mod read_only;
@@ -17,6 +18,7 @@ mod ring;
 mod scratch;
 pub(crate) mod store;
 pub(crate) mod tail_calls;
+pub(crate) mod trie;
 mod unused;
 pub(crate) mod usage;
 pub(crate) mod values;
@@ -49,6 +51,8 @@ pub(crate) struct Porting {
     /// The bytes of stack that each scratch buffer needs.
     scratch: BTreeMap<MapId, u32>,
     rings: BTreeSet<MapId>,
+    /// The index of each trie.
+    tries: BTreeMap<MapId, MapId>,
     drops_events: bool,
     values: BTreeMap<MapId, values::Relaid>,
 }
@@ -118,8 +122,9 @@ impl Porting {
             }
         }
         let Self { maps, changes, .. } = &mut porting;
-        (porting.answers, porting.layout.host) =
-            host::Answers::decide(&grounds.survey.readings, options, maps, changes);
+        let (answers, host) = host::Answers::decide(&grounds.survey.readings, options, maps, changes);
+        porting.answers = answers;
+        porting.layout.hosts.extend(host);
         porting
     }
 
@@ -134,6 +139,12 @@ impl Porting {
             def.max_entries = entries;
         }
         let original = self.maps[map].clone();
+        let trie = (may_relay && trie::applies(&original, usage, grounds.profile)).then(|| {
+            let (index, layout) = trie::port(map, usage, &mut self.maps, &mut self.changes);
+            self.tries.insert(map, index);
+            self.liberties.relaid.insert(map);
+            layout
+        });
         let placement = if !may_relay {
             Placement::Whole
         } else if let Some(bytes) = scratch::port(&original, usage, &mut self.changes) {
@@ -152,7 +163,7 @@ impl Porting {
             flags::port(def, line, &mut self.changes);
         }
         if placement != Placement::Whole || def.kind != original.kind {
-            self.layout.maps.push(PortedMap::new(&original, placement));
+            self.layout.maps.push(PortedMap { trie, ..PortedMap::new(&original, placement) });
         }
     }
 
@@ -219,6 +230,9 @@ impl Porting {
         scratch::rewrite(body, &self.scratch);
         if !self.rings.is_empty() {
             ring::rewrite(body, &self.rings, self.drops_events)?;
+        }
+        if !self.tries.is_empty() {
+            trie::rewrite(body, &self.tries);
         }
         values::rewrite(body, &self.values)?;
         Ok(true)

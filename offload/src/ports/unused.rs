@@ -7,6 +7,7 @@ use xdpfit_bpf::{Code, Insn, MapId, Program, SourceLine};
 
 use super::Porting;
 use super::change::Change;
+use super::layout::{Placement, PortedMap};
 use crate::options::Options;
 
 /// The source line of each call of `bpf_printk`.
@@ -34,7 +35,7 @@ impl Porting {
         let mut needed = BTreeSet::from_iter(results.iter().flat_map(Program::used_maps));
         needed.extend(&options.foreign_maps);
         let recorded = BTreeSet::from_iter(self.layout.map_names());
-        let mut kept = Vec::new();
+        let (mut kept, mut gone) = (Vec::new(), Vec::new());
         for (id, def) in (0..).map(MapId).zip(&self.maps.0) {
             let is_frozen = self.liberties.frozen.contains(&id);
             if needed.contains(&id)
@@ -48,8 +49,17 @@ impl Porting {
                     Some(line) => self.changes.add(Change::FrozenData { section: name }, line),
                     None => self.changes.add(Change::RemovedMap { map: name }, None),
                 }
+                // User space may still have entries for it.
+                if def.kind.holds_bytes()
+                    && def.constant_data().is_none()
+                    && self.layout.find(&def.name).is_none()
+                {
+                    gone.push(PortedMap::new(def, Placement::Gone));
+                }
             }
         }
+
+        self.layout.maps.append(&mut gone);
 
         // An object lists its global data last.
         kept.sort_by_key(|&id| self.maps[id].is_global_data());

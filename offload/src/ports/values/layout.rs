@@ -51,7 +51,7 @@ pub(super) struct Table {
 
 impl Table {
     pub(super) fn cells(&self) -> u32 {
-        (self.bytes.end - self.bytes.start) / self.cell
+        (self.bytes.end - self.bytes.start).div_ceil(self.cell)
     }
 }
 
@@ -68,6 +68,28 @@ fn set_number(bytes: &mut [u8], range: Range<u32>, number: u64) {
 impl ValueLayout {
     pub(crate) fn map_names(&self) -> impl Iterator<Item = &str> {
         self.parts.iter().map(|part| &*part.map).chain(self.tables.iter().map(|table| &*table.map))
+    }
+
+    /// Whether a layout that was read from a file can be used for values of this size.
+    pub(crate) fn is_sound(&self, value_size: u32) -> bool {
+        let is_inside = |bytes: &Range<u32>| bytes.start <= bytes.end && bytes.end <= value_size;
+        self.value_size == value_size
+            && self.counters.iter().all(|field| is_inside(field) && field.len() <= size_of::<u64>())
+            && self.tables.iter().all(|table| is_inside(&table.bytes) && matches!(table.cell, 1 | 2 | 4 | 8))
+    }
+
+    /// Zeroes the bytes of an original value that lie in no map.
+    pub(crate) fn clear_trimmed(&self, value: &mut [u8]) {
+        let whole = value.to_vec();
+        value.fill(0);
+        let words = self.parts.iter().flat_map(|part| &part.words).filter_map(|word| match *word {
+            Word::Bytes(offset) => Some(offset..self.value_size.min(offset + 4)),
+            Word::Added(_) | Word::Padding => None,
+        });
+        for kept in words.chain(self.tables.iter().map(|table| table.bytes.clone())) {
+            let kept = kept.start as usize..kept.end as usize;
+            value[kept.clone()].copy_from_slice(&whole[kept]);
+        }
     }
 
     /// The part that holds a byte of the original, and its offset there.
@@ -96,8 +118,10 @@ impl ValueLayout {
 
     fn cells<'a>(&'a self, key: &'a [u8]) -> impl Iterator<Item = (&'a Table, Vec<u8>, Range<u32>)> {
         self.tables.iter().flat_map(move |table| {
-            let bytes =
-                |cell| table.bytes.start + cell * table.cell..table.bytes.start + (cell + 1) * table.cell;
+            let bytes = |cell| {
+                table.bytes.start + cell * table.cell
+                    ..table.bytes.end.min(table.bytes.start + (cell + 1) * table.cell)
+            };
             (0..table.cells()).map(move |cell| (table, self.cell_key(table, key, cell), bytes(cell)))
         })
     }
