@@ -116,8 +116,32 @@ pub(crate) fn compare_ported(
     if input.code == result.code {
         return Ok(Comparison::default());
     }
-    let [input, result] = setting::prepare(input, result, layout, options);
-    let mut tally = Tally { input: Coverage::new(&input), result: Coverage::new(&result), packets: 0 };
+    compare(input, &[result], layout, options)
+}
+
+/// The same for a split program, whose halves have one list of maps. The host's runs on what the card's passes.
+pub fn compare_split(
+    input: &Program,
+    card: &Program,
+    host: &Program,
+    layout: &Layout,
+    options: &Options,
+) -> Result<Comparison, Mismatch> {
+    compare(input, &[card, host], layout, options)
+}
+
+fn compare(
+    input: &Program,
+    results: &[&Program],
+    layout: &Layout,
+    options: &Options,
+) -> Result<Comparison, Mismatch> {
+    let (input, results) = setting::prepare(input, results, layout, options);
+    let mut tally = Tally {
+        input: Coverage::new(&input),
+        results: results.iter().map(Coverage::new).collect(),
+        packets: 0,
+    };
     let mut fault = compare_on(Machine::new(Room::CARD, options), layout, &mut tally)?;
     // On a host a packet can grow in ways that fail on the card.
     if !tally.input.is_complete() && moves_packet(&input) {
@@ -140,7 +164,7 @@ pub(crate) fn compare_ported(
 
 /// Explores each program in turn, and runs both on its trials. Returns what stopped a run of the input, if any.
 fn compare_on(machine: Machine, layout: &Layout, tally: &mut Tally<'_>) -> Result<Option<Fault>, Mismatch> {
-    let (input, result) = (tally.input.listing.first(), tally.result.listing.first());
+    let (input, result) = (tally.input.listing.first(), tally.results[0].listing.first());
     let Some(mut pair) = Pair::new(input, result, layout, machine) else { return Ok(None) };
     let mismatch = |Difference(what), trial: &Trial| Mismatch {
         program: input.name.clone(),
@@ -154,7 +178,7 @@ fn compare_on(machine: Machine, layout: &Layout, tally: &mut Tally<'_>) -> Resul
     for trial in &trials {
         pair.run_trial(trial, tally).map_err(|difference| mismatch(difference, trial))?;
     }
-    for trial in explore_beyond(tally.result.clone(), machine).trials {
+    for trial in tally.results.clone().into_iter().flat_map(|result| explore_beyond(result, machine).trials) {
         let trial = pair.translate(trial);
         pair.run_trial(&trial, tally).map_err(|difference| mismatch(difference, &trial))?;
     }

@@ -1,7 +1,7 @@
 //! The input and the result, each in its own world. The result's maps are reached through its layout.
 
 use xdpfit_bpf::{MapDef, MapId, Program};
-use xdpfit_world::{Event, Verdict, World};
+use xdpfit_world::{Event, Redirect, Verdict, World};
 
 use super::coverage::Coverage;
 use super::setting::Machine;
@@ -14,6 +14,8 @@ pub(super) struct Difference(pub(super) &'static str);
 
 const IN_MAPS: Difference = Difference("map value");
 
+const SOME_SECRET: u64 = 0x0123_4567_89ab_cdef;
+
 /// The result's maps refuse what the input's take.
 impl From<StoreError> for Difference {
     fn from(_: StoreError) -> Self {
@@ -24,7 +26,8 @@ impl From<StoreError> for Difference {
 /// What the runs so far have covered.
 pub(super) struct Tally<'a> {
     pub(super) input: Coverage<'a>,
-    pub(super) result: Coverage<'a>,
+    /// The result or, if it is split, the card's half and then the host's.
+    pub(super) results: Vec<Coverage<'a>>,
     pub(super) packets: usize,
 }
 
@@ -44,7 +47,7 @@ impl<'a> Pair<'a> {
         machine: Machine,
     ) -> Option<Self> {
         let mut found = View::new(layout.clone(), machine.world(result).ok()?);
-        found.start(machine.interface).ok()?;
+        found.start(machine.interface).and_then(|()| found.set_secret(SOME_SECRET)).ok()?;
         Some(Self { input, expected: machine.world(input).ok()?, found, server: Server::new(layout.clone()) })
     }
 
@@ -53,17 +56,18 @@ impl<'a> Pair<'a> {
         self.prepare(trial)?;
         for _ in 0..2 {
             trial.deliver(&mut self.expected);
-            let Ok((verdict, positions)) = trial.run(&tally.input.listing, &mut self.expected) else {
+            let Ok((verdict, paths)) = trial.run(std::slice::from_ref(&tally.input), &mut self.expected)
+            else {
                 // The input needs more of the kernel than the interpreter has, so this run shows nothing.
                 return Ok(self.copy_arrays()?);
             };
             trial.deliver(self.found.store_mut());
-            let (other, other_positions) =
-                trial.run(&tally.result.listing, self.found.store_mut()).or(Err(Difference("verdict")))?;
+            let (other, other_paths) =
+                trial.run(&tally.results, self.found.store_mut()).or(Err(Difference("verdict")))?;
             self.compare_outputs(verdict, other)?;
             self.compare_entries(trial)?;
-            tally.input.add(&positions);
-            tally.result.add(&other_positions);
+            tally.input.add(&paths[0]);
+            tally.results.iter_mut().zip(other_paths).for_each(|(coverage, path)| _ = coverage.add(&path));
             tally.packets += 1;
         }
         Ok(())
@@ -115,15 +119,12 @@ impl<'a> Pair<'a> {
 
     fn compare_outputs(&self, verdict: Verdict, other: Verdict) -> Result<(), Difference> {
         let (expected, found) = (&self.expected, self.found.store());
-        let is_sent = |&(map, ..): &(&str, _, _)| {
-            self.found.layout().find(map).is_none_or(|map| map.placement != Placement::Gone)
-        };
+        let is_sent = |&(map, ..): &(&str, _, _)| !self.found.layout().is_gone(map);
         let differences = [
-            ("verdict", other != verdict),
+            ("verdict", destination(found, other) != destination(expected, verdict)),
             ("packet", found.packet.bytes() != expected.packet.bytes()),
             ("event", !events(found).eq(events(expected).filter(is_sent))),
             ("queue", found.queue != expected.queue),
-            ("redirect", found.redirect != expected.redirect),
         ];
         differences
             .into_iter()
@@ -186,6 +187,17 @@ impl<'a> Pair<'a> {
             self.expected.maps.find(name).filter(|_| is_whole).map(|original| *map = original).is_some()
         });
         trial
+    }
+}
+
+/// Where the packet goes. A redirect to the interface that it came from is a transmission.
+fn destination(world: &World, verdict: Verdict) -> (Verdict, Option<&Redirect>) {
+    match (verdict, &world.redirect) {
+        (Verdict::XdpRedirect, Some(Redirect::Device(index))) if *index == world.ifindex => {
+            (Verdict::XdpTx, None)
+        }
+        (Verdict::XdpRedirect | Verdict::TcRedirect, target) => (verdict, target.as_ref()),
+        _ => (verdict, None),
     }
 }
 

@@ -38,15 +38,27 @@ impl Machine {
     }
 }
 
-/// Copies of the two programs, with maps of sizes that suit a test, and with the tail calls that the user named.
-pub(super) fn prepare(input: &Program, result: &Program, layout: &Layout, options: &Options) -> [Program; 2] {
-    let [mut input, mut result] = [input.clone(), result.clone()];
+/// Copies of the programs, with maps of sizes that suit a test, and with the tail calls that the user named.
+pub(super) fn prepare(
+    input: &Program,
+    results: &[&Program],
+    layout: &Layout,
+    options: &Options,
+) -> (Program, Vec<Program>) {
+    let (mut input, mut results) = (input.clone(), Vec::from_iter(results.iter().copied().cloned()));
     for (map, def) in (0..).map(MapId).zip(&mut input.maps) {
         let declared =
             options.max_entries.get(&map).copied().filter(|_| options.port).unwrap_or(def.max_entries);
         def.max_entries = entries_for_test(def, declared);
-        let names = layout.find(&def.name).map_or(vec![&*def.name], |ported| ported.map_names());
-        for holder in result.maps.iter_mut().filter(|holder| names.contains(&&*holder.name)) {
+        let sides = [&*def.name].into_iter().chain(layout.twin_of(&def.name).map(|twin| &*twin.card));
+        let names = Vec::from_iter(
+            sides.flat_map(|name| layout.find(name).map_or(vec![name], |ported| ported.map_names())),
+        );
+        for holder in results
+            .iter_mut()
+            .flat_map(|result| &mut result.maps)
+            .filter(|holder| names.contains(&&*holder.name))
+        {
             if holder.max_entries == declared || def.kind.storage() == Storage::LruHash {
                 holder.max_entries = def.max_entries;
             }
@@ -57,7 +69,7 @@ pub(super) fn prepare(input: &Program, result: &Program, layout: &Layout, option
             callees.iter().map(|(&index, callee)| (index, callee.name.clone())).collect();
         input.tail_callees = callees.values().chain(&*input.tail_callees).cloned().collect();
     }
-    [input, result]
+    (input, results)
 }
 
 fn entries_for_test(def: &MapDef, declared: u32) -> u32 {

@@ -3,6 +3,7 @@
 use xdpfit_bpf::{Fault, Helper, Insn, Interpreter, MapDef, MapId, Reg, Slot};
 use xdpfit_world::{Storage, Verdict, World};
 
+use super::coverage::Coverage;
 use super::listing::Listing;
 
 /// One packet to run, and all else that decides its path.
@@ -38,25 +39,42 @@ impl Trial {
         world.clock = self.clock;
     }
 
-    /// Interprets a program with this trial's random numbers. Also returns the instructions that were run.
+    /// Interprets the first program and then, as long as the packet is passed, the next. They get this trial's
+    /// random numbers. Also returns the instructions that each has run.
     pub(super) fn run(
         &self,
-        listing: &Listing<'_>,
+        programs: &[Coverage<'_>],
         world: &mut World,
-    ) -> Result<(Verdict, Vec<Slot>), Fault> {
-        let (mut random, mut positions) = (self.random.iter(), Vec::new());
-        let mut machine = Interpreter::new(listing.first(), world);
-        loop {
-            positions.push(listing.position(&machine));
-            let insn = machine.program().code.get(machine.slot());
-            if let Some(result) = machine.step()? {
-                return Ok((Verdict::new(listing.first().kind, result as u32), positions));
+    ) -> Result<(Verdict, Vec<Vec<Slot>>), Fault> {
+        let (mut random, mut verdict, mut paths) =
+            (self.random.iter().copied(), Verdict::XdpPass, Vec::new());
+        for program in programs {
+            if verdict == Verdict::XdpPass {
+                let (outcome, path) = run_one(&program.listing, world, &mut random)?;
+                verdict = outcome;
+                paths.push(path);
             }
-            if matches!(insn, Some(Insn::CallHelper { helper: Helper::GET_PRANDOM_U32 }))
-                && let Some(&number) = random.next()
-            {
-                machine.set_reg(Reg::R0, number.into());
-            }
+        }
+        Ok((verdict, paths))
+    }
+}
+
+fn run_one(
+    listing: &Listing<'_>,
+    world: &mut World,
+    random: &mut impl Iterator<Item = u32>,
+) -> Result<(Verdict, Vec<Slot>), Fault> {
+    let (mut machine, mut path) = (Interpreter::new(listing.first(), world), Vec::new());
+    loop {
+        path.push(listing.position(&machine));
+        let insn = machine.program().code.get(machine.slot());
+        if let Some(result) = machine.step()? {
+            return Ok((Verdict::new(listing.first().kind, result as u32), path));
+        }
+        if matches!(insn, Some(Insn::CallHelper { helper: Helper::GET_PRANDOM_U32 }))
+            && let Some(number) = random.next()
+        {
+            machine.set_reg(Reg::R0, number.into());
         }
     }
 }

@@ -18,11 +18,19 @@ pub struct Layout {
     pub(crate) hosts: Vec<HostMap>,
     /// The maps of a split program that lie on both sides.
     pub(crate) twins: Vec<Twin>,
+    /// The programs that have become `NAME_card` and `NAME_host`.
+    pub(crate) splits: Vec<String>,
 }
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { version: Self::VERSION, maps: Vec::new(), hosts: Vec::new(), twins: Vec::new() }
+        Self {
+            version: Self::VERSION,
+            maps: Vec::new(),
+            hosts: Vec::new(),
+            twins: Vec::new(),
+            splits: Vec::new(),
+        }
     }
 }
 
@@ -33,7 +41,7 @@ impl Layout {
 
     /// Whether every map lies as it was declared.
     pub fn is_empty(&self) -> bool {
-        self.maps.is_empty() && self.hosts.is_empty() && self.twins.is_empty()
+        self.maps.is_empty() && self.hosts.is_empty() && self.twins.is_empty() && self.splits.is_empty()
     }
 
     /// The names of the object's maps that it speaks of, whether or not a program uses them.

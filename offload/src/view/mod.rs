@@ -16,6 +16,7 @@ use xdpfit_world::{Contents, Errno, Maps, Storage};
 pub use self::memory::Entries;
 pub use self::record::LayoutError;
 pub use self::server::{Clocks, Server};
+pub use self::twins::SECRET_MAP;
 use crate::ports::host::HostField;
 pub use crate::ports::layout::Layout;
 use crate::ports::layout::{Placement, PortedMap};

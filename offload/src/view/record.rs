@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Deserialize;
 use xdpfit_bpf::{MapDef, MapKind};
 
-use super::Layout;
+use super::{Layout, SECRET_MAP};
 use crate::ports::layout::{Placement, PortedMap};
 
 /// No card holds a value as long as this, however it is cut up.
@@ -53,7 +53,8 @@ impl Layout {
     pub fn original_maps(&self, ported: &[MapDef]) -> Vec<MapDef> {
         let replaced = BTreeSet::from_iter(self.map_names().filter(|name| self.twin_of(name).is_none()));
         let untouched = ported.iter().filter(|def| !replaced.contains(&*def.name));
-        let is_twin = |def: &MapDef| self.twins.iter().any(|twin| twin.card == def.name);
+        let is_twin =
+            |def: &MapDef| def.name == SECRET_MAP || self.twins.iter().any(|twin| twin.card == def.name);
         untouched
             .chain(self.maps.iter().map(|map| &map.original))
             .filter(|def| !is_twin(def))
@@ -83,11 +84,22 @@ impl Layout {
         self.find(name).is_some() || self.twin_of(name).is_some()
     }
 
+    /// Whether the original map of this name was removed, or moved to the stack. It takes entries, and keeps none.
+    pub fn is_gone(&self, name: &str) -> bool {
+        self.find(name).is_some_and(|map| map.placement == Placement::Gone)
+    }
+
+    /// Records that nothing holds the entries of `original` any more.
+    pub fn add_removed(&mut self, original: &MapDef) {
+        self.maps.push(PortedMap::new(original, Placement::Gone));
+    }
+
     /// Adds what a later rewrite of the same object has done to other maps.
     pub fn extend(&mut self, later: Self) {
         self.maps.extend(later.maps);
         self.hosts.extend(later.hosts);
         self.twins.extend(later.twins);
+        self.splits.extend(later.splits);
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&PortedMap> {

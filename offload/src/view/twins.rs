@@ -8,7 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use xdpfit_bpf::MapDef;
 
-use super::{Entries, Layout};
+use super::{Entries, FIRST, Layout, Store, StoreError, View};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Twin {
@@ -19,7 +19,30 @@ pub(crate) struct Twin {
     counters: Vec<Range<u32>>,
 }
 
+/// The array whose one value a split program's card half puts in each hand-over, and its host half checks.
+pub const SECRET_MAP: &str = "xdpfit_secret";
+
+impl<S: Store> View<S> {
+    /// Gives the two halves of each split program the number by which they know each other.
+    pub fn set_secret(&mut self, secret: u64) -> Result<(), StoreError> {
+        match self.layout.twin_of(SECRET_MAP) {
+            Some(_) => self.update(SECRET_MAP, &FIRST, &secret.to_le_bytes()),
+            None => Ok(()),
+        }
+    }
+}
+
 impl Layout {
+    /// The original names of the programs that have become `NAME_card` and `NAME_host`.
+    pub fn splits(&self) -> &[String] {
+        &self.splits
+    }
+
+    /// Records that the program `name` has been split.
+    pub fn add_split(&mut self, name: &str) {
+        self.splits.push(name.to_owned());
+    }
+
     /// Records that the card has a map `card_name` beside the host's `original`, and adds to its `counters`,
     /// which are ranges of bytes in a value. With none, it is just a copy.
     pub fn add_twin(&mut self, original: &MapDef, card_name: &str, counters: Vec<Range<u32>>) {
