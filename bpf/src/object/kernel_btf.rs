@@ -5,8 +5,10 @@
 
 use std::collections::BTreeMap;
 
+use xdpfit_world::Declaration;
+
 use super::Result;
-use super::btf::{self, Btf, Builder};
+use super::btf::{self, Btf, Builder, DataTypes, TypeId};
 use crate::{Helper, Insn, Linkage, MapDef, Program};
 
 /// The least BTF that makes the kernel treat a program or a map as it would treat its object.
@@ -44,6 +46,18 @@ impl KernelBtf {
         let mut builder = Builder::new();
         let types = vec![builder.bytes(def.key_size).0, builder.value(def).0];
         Some(Self { bytes: builder.to_bytes(), types })
+    }
+
+    /// The types of a map's key and value, from the BTF that the kernel keeps with it and their numbers there.
+    pub fn declaration(bytes: &[u8], key: u32, value: u32) -> Declaration {
+        let mut declaration = Declaration::default();
+        if let Ok(btf) = Btf::parse(bytes) {
+            let types = DataTypes::new(&btf);
+            let value = types.get(TypeId(value)).or_else(|| types.of_section(TypeId(value)));
+            (declaration.key, declaration.value) =
+                (types.get(TypeId(key)).map(Into::into), value.map(Into::into));
+        }
+        declaration
     }
 
     /// The number of each [kernel function](Helper::is_kernel_function) that a kernel has, from the BTF that

@@ -4,7 +4,9 @@ use std::cell::Cell;
 
 use xdpfit_world::{DataType, Field, Shape};
 
-use super::{ARRAY, Btf, ENUM, ENUM64, INT, MAX_DEPTH, POINTER, STRUCT, TYPEDEF, Type, TypeId, UNION};
+use super::{
+    ARRAY, Btf, DATA_SECTION, ENUM, ENUM64, INT, MAX_DEPTH, POINTER, STRUCT, TYPEDEF, Type, TypeId, UNION,
+};
 use crate::object::Result;
 
 /// Types that contain one another could describe any number of members. Past this many, all is opaque.
@@ -28,6 +30,20 @@ impl<'a> DataTypes<'a> {
     /// The type `id`, if it has a size. Types only serve to show values, so a damaged one is no error.
     pub(in crate::object) fn get(&self, id: TypeId) -> Option<DataType> {
         self.copy(id, MAX_NESTING).ok()?
+    }
+
+    /// A section as a struct of its variables. Their offsets are known only once a loader has filled them in.
+    pub(in crate::object) fn of_section(&self, id: TypeId) -> Option<DataType> {
+        let section = self.btf.get(id).ok().filter(|found| found.kind == DATA_SECTION)?;
+        let fields = section.records().filter_map(|[variable, offset, _]| {
+            let variable = self.btf.get(TypeId(variable)).ok()?;
+            Some(Field::new(
+                &self.btf.string(variable.name).ok()?,
+                offset.checked_mul(8)?,
+                self.get(variable.referent())?,
+            ))
+        });
+        Some(DataType::new("", section.size_or_type, Shape::Struct(fields.collect())))
     }
 
     fn spend(&self, parts: usize) -> bool {
