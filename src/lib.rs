@@ -28,6 +28,7 @@ pub mod capture;
 pub mod check;
 #[doc(hidden)]
 pub mod cli;
+pub mod entries;
 pub mod load;
 mod object_file;
 pub mod opt;
