@@ -55,6 +55,9 @@ pub enum LoadError {
     /// The bytes do not give one program.
     #[error(transparent)]
     Read(#[from] ReadError),
+    /// This object is from `opt --port` or `--split`, so aya's types would misread its maps.
+    #[error("{0}: its maps have been ported; load it with `xdpfit load`, which translates their entries")]
+    Ported(String),
     /// Rewriting failed.
     #[error(transparent)]
     Rewrite(#[from] opt::Error),
@@ -102,6 +105,9 @@ pub fn offload(object: &[u8], interface: &str) -> Result<Attached, LoadError> {
 ///
 /// Nothing is ported, since the application's types for its maps would no longer fit.
 pub fn load(file: &ObjectFile, interface: &str, options: &Options) -> Result<Attached, LoadError> {
+    if !file.layout()?.is_empty() {
+        return Err(LoadError::Ported(file.name().to_owned()));
+    }
     let interface = Interface::find(interface)?;
     let needs_rewriting = options.mode == Mode::Offload || !options.settings.is_empty();
     let rewritten = needs_rewriting.then(|| rewrite(file, options)).transpose()?;

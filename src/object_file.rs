@@ -6,6 +6,7 @@ use std::path::Path;
 
 use xdpfit_bpf::{CodeError, Object, ObjectError, Program, TextError};
 use xdpfit_loader::BuiltIn;
+use xdpfit_offload::view::{Layout, LayoutError};
 
 /// A file's bytes, and the XDP and TC programs in it. There is at least one.
 ///
@@ -53,6 +54,9 @@ pub enum ReadErrorKind {
     /// It is not valid bytecode.
     #[error(transparent)]
     Bytecode(#[from] CodeError),
+    /// Its record of ported maps cannot be read.
+    #[error(transparent)]
+    Layout(#[from] LayoutError),
     /// It has no program for any hook.
     #[error("there is no XDP or TC program; put the entry function in a section such as `xdp`")]
     NoProgram,
@@ -169,6 +173,19 @@ impl ObjectFile {
         match &self.programs[..] {
             [program] => Ok(program),
             _ => Err(ReadError::new(&self.name, ReadErrorKind::SeveralPrograms(self.program_names()))),
+        }
+    }
+
+    /// How `opt` has ported its maps and split its programs. For any other file it is empty.
+    pub fn layout(&self) -> Result<Layout, ReadError> {
+        if !Object::is_elf(&self.bytes) {
+            return Ok(Layout::default());
+        }
+        match Object::section(&self.bytes, Layout::SECTION)
+            .map_err(|error| ReadError::new(&self.name, error))?
+        {
+            Some(json) => Layout::from_json(json).map_err(|error| ReadError::new(&self.name, error)),
+            None => Ok(Layout::default()),
         }
     }
 

@@ -16,18 +16,44 @@
 //! assert_eq!(engine.maps()?.contents()["filter_counters"].len(), 2);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! An object from `opt --port` or `--split` needs a [`Runner`] around its engine.
 
-use xdpfit_bpf::{Program, interpret};
-use xdpfit_loader::TestRun;
+mod runner;
+
+use xdpfit_bpf::{Interpreter, Program};
+use xdpfit_loader::{LiveMap, TestRun};
 use xdpfit_nfp::sim::{self, Cost, Step};
 use xdpfit_nfp::{Image, Profile, Simulator, Trust};
+use xdpfit_offload::view::StoreError;
 use xdpfit_verifier_sim::{Refusal, verify};
-use xdpfit_world::{Maps, Room, Verdict, World};
+use xdpfit_world::{ContentsError, Maps, MapsTooLarge, Room, Verdict, World};
+
+pub use self::runner::{Context, Deployment, Runner, Side};
+use crate::{ReadError, opt};
+
+/// What the simulator calls after each step.
+pub type Observer<'a> = &'a mut dyn FnMut(&Step);
 
 /// Why a program cannot be run, or did not get to its end.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum RunError {
+    /// The file does not give the program.
+    #[error(transparent)]
+    Read(#[from] ReadError),
+    /// A setting does not suit it.
+    #[error(transparent)]
+    Setting(#[from] opt::Error),
+    /// Its maps do not fit in memory.
+    #[error(transparent)]
+    TooLarge(#[from] MapsTooLarge),
+    /// The entries do not fit its maps.
+    #[error(transparent)]
+    Contents(#[from] ContentsError),
+    /// An entry cannot be translated to or from a ported map.
+    #[error(transparent)]
+    PortedMap(StoreError),
     /// The verifier refuses the program.
     #[error(transparent)]
     Refused(#[from] Refusal),
@@ -62,6 +88,8 @@ pub struct Outcome<'a> {
     pub queue: Option<u32>,
     /// The bytes of each perf event.
     pub events: &'a [Vec<u8>],
+    /// Which half gave the verdict, if the program is split.
+    pub finished_on: Option<Side>,
 }
 
 enum Backend<'a> {
@@ -75,11 +103,13 @@ pub struct Engine<'a> {
     backend: Backend<'a>,
     world: World,
     events: Vec<Vec<u8>>,
+    /// How many the interpreter has run.
+    instructions: u64,
 }
 
 impl<'a> Engine<'a> {
     fn new(backend: Backend<'a>, maps: Maps, room: Room) -> Self {
-        Self { backend, world: World::new(maps, room), events: Vec::new() }
+        Self { backend, world: World::new(maps, room), events: Vec::new(), instructions: 0 }
     }
 
     /// Verifies and compiles `program`, and simulates the image on a card with this `profile`.
@@ -123,9 +153,9 @@ impl<'a> Engine<'a> {
     pub fn run_observed(
         &mut self,
         packet: &[u8],
-        observer: Option<&mut dyn FnMut(&Step)>,
+        observer: Option<Observer<'_>>,
     ) -> Result<Outcome<'_>, RunError> {
-        let Self { backend, world, events } = self;
+        let Self { backend, world, events, instructions } = self;
         world.receive(packet);
         events.clear();
         let (verdict, cost) = match backend {
@@ -136,7 +166,7 @@ impl<'a> Engine<'a> {
                 };
                 (outcome.verdict, Some(outcome.cost))
             }
-            Backend::Interpreter(program) => (interpret(program, world)?, None),
+            Backend::Interpreter(program) => (interpret(program, world, instructions)?, None),
             Backend::Kernel(kernel) => {
                 let outcome = kernel.run(packet)?;
                 world.receive(&outcome.packet);
@@ -145,7 +175,14 @@ impl<'a> Engine<'a> {
             }
         };
         events.extend(world.events.iter().map(|event| [&*event.data, &event.packet].concat()));
-        Ok(Outcome { verdict, data: world.packet.bytes(), cost, queue: world.queue, events })
+        Ok(Outcome {
+            verdict,
+            data: world.packet.bytes(),
+            cost,
+            queue: world.queue,
+            events,
+            finished_on: None,
+        })
     }
 
     /// The maps as they are now.
@@ -154,5 +191,27 @@ impl<'a> Engine<'a> {
             kernel.read_maps(&mut self.world.maps)?;
         }
         Ok(&self.world.maps)
+    }
+
+    fn set_context(&mut self, Context { interface, queue, cpu }: Context) {
+        (self.world.ifindex, self.world.rx_queue, self.world.cpu) = (interface, queue, cpu);
+    }
+
+    fn kernel_map(&self, name: &str) -> Option<LiveMap<'_>> {
+        match &self.backend {
+            Backend::Kernel(kernel) => kernel.map(name),
+            _ => None,
+        }
+    }
+}
+
+/// Runs `program` to its end, and adds its steps to `instructions`.
+fn interpret(program: &Program, world: &mut World, instructions: &mut u64) -> Result<Verdict, RunError> {
+    let mut interpreter = Interpreter::new(program, world);
+    loop {
+        *instructions += 1;
+        if let Some(result) = interpreter.step()? {
+            return Ok(Verdict::new(program.kind, result as u32));
+        }
     }
 }

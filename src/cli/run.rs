@@ -15,7 +15,7 @@ use xdpfit_bpf::Program;
 use xdpfit_nfp::sim::{Cost, Step};
 use xdpfit_nfp::{Profile, Trust};
 use xdpfit_nfp_jit::WordOrigin;
-use xdpfit_world::{Contents, Maps, Room, Verdict};
+use xdpfit_world::{Maps, Room, Verdict};
 
 use self::expect::{Mismatch, PacketTest};
 use self::json::JsonReport;
@@ -29,9 +29,10 @@ use crate::cli::common::output::OutputFile;
 use crate::cli::common::status::Status;
 use crate::cli::common::{input, terminal};
 use crate::cli::jit::CodegenOptions;
-use crate::cli::replay::{advise, initial_maps};
+use crate::cli::replay::{advise, read_entries};
 use crate::cli::{device, jit};
-use crate::run::{Engine, Outcome};
+use crate::entries::{self, NamedEntry};
+use crate::run::{self, Deployment, Engine, Outcome, Runner, Side};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -59,9 +60,12 @@ pub(crate) struct Args {
     /// Write the results to the file of --expect instead
     #[arg(long, requires = "expect")]
     bless: bool,
-    /// Entries to put in the maps first, as JSON: {"map name": [{"key": HEX, "value": HEX}]}
+    /// Entries to put in the maps first, as JSON: {"map name": [{"key": KEY, "value": VALUE}]}
     #[arg(long, value_name = "FILE")]
     maps: Option<PathBuf>,
+    /// Have the program's clock follow the capture's times, rather than move a microsecond a packet
+    #[arg(long, requires = "pcap")]
+    capture_time: bool,
     /// What runs the program
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     engine: EngineKind,
@@ -118,7 +122,9 @@ struct Summary {
     /// The sum over all packets, on the simulator.
     cost: Option<Cost>,
     hotspots: Option<Vec<Hotspot>>,
-    maps: Contents,
+    maps: BTreeMap<String, Vec<NamedEntry>>,
+    /// For a split program.
+    finished_on_card: Option<u64>,
     /// With `--expect`.
     differences: Option<Vec<Mismatch>>,
 }
@@ -139,14 +145,14 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     if let Some((option, _)) = simulator_only.iter().find(|(_, is_given)| *is_given) {
         ensure!(args.engine == EngineKind::Nfp, "{option} is for the simulator, so it needs `--engine nfp`");
     }
-    let program = args.selection.program(&args.file)?;
+    let deployment = deployment(&args)?;
     let mut report: Box<dyn Report> = match args.format {
         Format::Text => Box::new(TextReport::new(args.show)),
         Format::Json => Box::new(JsonReport::new()),
     };
     let mut test = args.expect.as_deref().map(|path| PacketTest::read(path, args.bless)).transpose()?;
     let mut failed_trace = None;
-    let summary = match replay(&args, &program, test.as_mut(), &mut *report, &mut failed_trace) {
+    let summary = match replay(&args, &deployment, test.as_mut(), &mut *report, &mut failed_trace) {
         Ok(summary) => summary,
         Err(error) => {
             let error = device::advise(error);
@@ -156,6 +162,20 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     report.finish(&summary)?;
     drop(report);
     Ok(test.map_or(Status::Success, |test| test.conclude(args.show)))
+}
+
+fn deployment(args: &Args) -> Result<Deployment> {
+    // A split program's name is that of neither half.
+    let file = Selection { prog: None, ..args.selection.clone() }.read(&args.file)?;
+    let deployment = Deployment::new(&file, args.selection.prog.as_deref()).map_err(advise)?;
+    if args.engine == EngineKind::Kernel {
+        let is_default = deployment.context == run::Context::default();
+        ensure!(is_default, "the kernel chooses the interface, the queue and the CPU; use `--engine bpf`");
+        ensure!(!args.capture_time, "the kernel has its own clock; use `--engine bpf`");
+    } else if let Some(half) = &deployment.host_half {
+        jit::verified(&args.file, half)?;
+    }
+    Ok(deployment)
 }
 
 /// The engine and, for microcode from the compiler, where each word comes from.
@@ -192,24 +212,30 @@ fn load<'a>(
 /// Runs every packet. `trace` is left holding that of a traced packet which fails.
 fn replay(
     args: &Args,
-    program: &Program,
+    deployment: &Deployment,
     mut test: Option<&mut PacketTest>,
     report: &mut dyn Report,
     trace: &mut Option<Trace>,
 ) -> Result<Summary> {
-    let maps = initial_maps(program, args.maps.as_deref())?;
+    let (program, defs) = (&deployment.program, deployment.original_maps());
+    let contents = read_entries(args.maps.as_deref(), &defs)?;
+    let maps = deployment.initial_maps(&contents).map_err(advise)?;
     let mut packets = Packets::choose(args, test.as_deref_mut())?;
     let (engine, origins) = load(args, program, &args.target.profile()?, maps)?;
+    let runner = Runner::new(deployment, engine, &contents).map_err(advise)?;
     let mut output = match &args.output {
         Some(path) => Some(CaptureWriter::new(OutputFile::create(path)?, packets.has_nanoseconds())?),
         None => None,
     };
     let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };
     let profiler = args.profile.then(Profiler::default);
-    let mut observed = ObservedEngine { engine, program, origins: &origins, traced, profiler };
+    let mut observed = ObservedRunner { runner, program, origins: &origins, traced, profiler };
     let (mut summary, origin) = (Summary::default(), packets.origin());
 
     while let Some(packet) = packets.next()? {
+        if args.capture_time {
+            observed.runner.set_clock(packet.time.as_nanos() as u64);
+        }
         let outcome =
             observed.run(packet, trace).with_context(|| format!("{origin}: packet {}", packet.number))?;
         report.packet(packet.number, outcome, trace.take().as_ref())?;
@@ -227,9 +253,9 @@ fn replay(
         bail!("{origin}: there is no packet {missing} to trace; the capture has {count}");
     }
     summary.hotspots = observed.profiler.map(|profiler| profiler.hotspots(program, &origins));
-    let maps = observed.engine.maps().map_err(advise)?;
-    summary.maps = maps.contents();
-    summary.differences = test.map(|test| test.finish(program, maps)).transpose()?;
+    let maps = observed.runner.maps().map_err(advise)?;
+    summary.maps = entries::name_all(maps.contents(), &defs);
+    summary.differences = test.map(|test| test.finish(&defs, maps)).transpose()?;
     output.map(|output| output.into_inner().commit()).transpose()?;
     Ok(summary)
 }
@@ -237,6 +263,9 @@ fn replay(
 impl Summary {
     fn count(&mut self, outcome: Outcome<'_>) {
         *self.verdicts.entry(outcome.verdict).or_default() += 1;
+        if let Some(side) = outcome.finished_on {
+            *self.finished_on_card.get_or_insert(0) += u64::from(side == Side::Card);
+        }
         if let Some(cost) = outcome.cost {
             *self.cost.get_or_insert_default() += cost;
         }
@@ -247,9 +276,9 @@ impl Summary {
     }
 }
 
-/// An engine whose steps go to the tracer and the profiler.
-struct ObservedEngine<'a> {
-    engine: Engine<'a>,
+/// A runner whose steps go to the tracer and the profiler.
+struct ObservedRunner<'a> {
+    runner: Runner<'a>,
     program: &'a Program,
     origins: &'a [WordOrigin],
     /// The numbers of the packets to trace.
@@ -257,7 +286,7 @@ struct ObservedEngine<'a> {
     profiler: Option<Profiler>,
 }
 
-impl ObservedEngine<'_> {
+impl ObservedRunner<'_> {
     /// If the packet is traced, that is left in `trace`, even after an error.
     fn run(&mut self, packet: Packet<'_>, trace: &mut Option<Trace>) -> Result<Outcome<'_>> {
         let mut tracer =
@@ -267,7 +296,7 @@ impl ObservedEngine<'_> {
             tracer.iter_mut().for_each(|tracer| tracer.record(step));
             self.profiler.iter_mut().for_each(|profiler| profiler.record(step));
         };
-        let outcome = self.engine.run_observed(packet.data, is_observed.then_some(&mut observer));
+        let outcome = self.runner.run(packet.data, is_observed.then_some(&mut observer));
         *trace = tracer.map(Tracer::finish);
         outcome.map_err(advise)
     }

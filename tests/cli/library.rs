@@ -9,6 +9,23 @@ use xdpfit_testkit::{corpus, nfp_ref, read, skip};
 const NAME: &str = "library::an_application_offloads_and_gets_ayas_maps";
 const INSIDE: &str = "XDPFIT_INSIDE_NFP_REF";
 
+/// The driver refuses this as it is.
+const MODULO: &str = "\
+.map table hash key=4 value=4 entries=8
+    call bpf_get_prandom_u32
+    w0 %= 7
+    *(u32 *)(r10 - 4) = r0
+    r2 = r10
+    r2 += -4
+    r1 = map[table]
+    call bpf_map_lookup_elem
+    if r0 == 0 goto pass
+    r0 = 1
+    exit
+pass:
+    r0 = 2
+    exit";
+
 /// It boots the machine, and runs itself there.
 #[test]
 fn an_application_offloads_and_gets_ayas_maps() {
@@ -25,23 +42,21 @@ fn an_application_offloads_and_gets_ayas_maps() {
 }
 
 fn on_the_card() {
-    // The driver refuses this one as it is.
-    let modulo = corpus::get("ecmp_modulo.v3").object_path();
-    let file = ObjectFile::open(&modulo).unwrap();
-    assert!(!check::check(&file, &Default::default())[0].passes());
-    let program = load::offload(&read(&modulo), "nfp0").unwrap();
+    let counting = read(&corpus::get("port80_count.v3").object_path());
+    let program = load::offload(&counting, "nfp0").unwrap();
     assert_eq!(program.attachment().mode(), Mode::Offload);
-    assert!(matches!(program.map::<Array<MapData, u8>>("none"), Err(LoadError::NoSuchMap(_))));
+    let mut counts: Array<_, u64> = program.map("http_packets").unwrap();
+    counts.set(0, 7, 0).unwrap();
+    assert_eq!(counts.get(&0, 0).unwrap(), 7);
+    assert!(matches!(program.map::<Array<MapData, u8>>("http_packets"), Err(LoadError::Map { .. })));
+    assert!(matches!(program.map::<Array<MapData, u64>>("none"), Err(LoadError::NoSuchMap(_))));
 
-    let filter = ObjectFile::built_in("filter").unwrap();
-    let program = load::offload(filter.bytes(), "nfp0").unwrap();
-    let mut ports: HashMap<_, u32, u8> = program.map("block_ports").unwrap();
-    ports.insert(6 << 16 | 23, 1, 0).unwrap();
-    assert_eq!(Vec::from_iter(ports.iter().map(Result::unwrap)), [(6 << 16 | 23, 1)]);
-    assert_eq!(program.attachment().map("block_ports").unwrap().entries().unwrap().len(), 1);
-    let counters: Array<_, [u64; 2]> = program.map("filter_counters").unwrap();
-    assert_eq!(counters.get(&0, 0).unwrap(), [0, 0]);
-    assert!(matches!(program.map::<Array<MapData, u8>>("filter_counters"), Err(LoadError::Map { .. })));
+    let modulo = ObjectFile::from_text("modulo", MODULO).unwrap();
+    assert!(!check::check(&modulo, &Default::default())[0].passes());
+    let program = load::load(&modulo, "nfp0", &Options::default()).unwrap();
+    let mut table: HashMap<_, u32, u32> = program.map("table").unwrap();
+    table.insert(3, 1, 0).unwrap();
+    assert_eq!(Vec::from_iter(table.iter().map(Result::unwrap)), [(3, 1)]);
 
     let clock = ObjectFile::from_text("clock", "call bpf_ktime_get_ns\nr0 &= 3\nexit").unwrap();
     let mut options = Options::default();

@@ -60,6 +60,7 @@ fn an_output_is_never_a_file_that_was_read() {
         ["soft", "hard"].into_iter().for_each(|link| fs::remove_file(scratch.path(link)).unwrap());
     }
     run_in(&scratch, "size a.o -o both --save-baseline both").fails(2, "cannot write both");
+    run_in(&scratch, "run a.o --pcap in.pcap -o two --expect two --bless").fails(2, "cannot write two");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod captures;
 mod expect;
+mod rewritten;
 
 use std::process::Command;
 use std::time::Duration;

@@ -78,7 +78,7 @@ pub(crate) fn require_kind(path: &Path, kind: &FileKind) -> Result<()> {
 fn write(path: &Path, bytes: &[u8], existing: Existing<'_>) -> Result<()> {
     let mut file = OutputFile::open(path, existing).with_context(|| cannot_write(path))?;
     file.write_all(bytes)?;
-    file.commit()
+    file.replace()
 }
 
 /// Refuses an `output` that is one of the `inputs` now, before any work is done, rather than when it is written.
@@ -138,7 +138,6 @@ pub(crate) struct OutputFile {
 }
 
 impl OutputFile {
-    /// The command must have opened all its inputs by now.
     pub(crate) fn create(path: &Path) -> Result<Self> {
         Self::open(path, Existing::Unused).with_context(|| cannot_write(path))
     }
@@ -165,7 +164,14 @@ impl OutputFile {
         Ok(Self { writer: Named { writer: BufWriter::new(file), path: path.to_owned() }, names })
     }
 
-    pub(crate) fn commit(mut self) -> Result<()> {
+    pub(crate) fn commit(self) -> Result<()> {
+        // The command may have read or written the file since this was created.
+        let path = &self.writer.path;
+        Existing::Unused.check(path).with_context(|| cannot_write(path))?;
+        self.replace()
+    }
+
+    fn replace(mut self) -> Result<()> {
         self.writer.flush()?;
         let Some((temporary, real)) = self.names else { return Ok(()) };
         temporary.persist(real).map_err(io::Error::from).with_context(|| cannot_write(&self.writer.path))

@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::{Deserialize, Serialize};
-use xdpfit_bpf::Program;
-use xdpfit_world::{Contents, Entry, Maps, Verdict};
+use serde_json::{Value, json};
+use xdpfit_bpf::MapDef;
+use xdpfit_world::{Entry, Maps, Verdict};
 
 use super::text::counted;
 use crate::cli::common::output::{self, FileKind};
 use crate::cli::common::status::Status;
 use crate::cli::common::{input, terminal};
+use crate::entries::{self, Schema};
 use crate::packet::{self, Difference};
 use crate::run::Outcome;
 
@@ -31,7 +33,7 @@ struct Document {
     _version: u32,
     packets: Vec<Case>,
     #[serde(default)]
-    maps: Contents,
+    maps: BTreeMap<String, Vec<Value>>,
 }
 
 #[derive(Default, Deserialize, Serialize)]
@@ -122,11 +124,11 @@ impl PacketTest {
     }
 
     /// Takes the maps after the last packet, and writes the file or returns what differs from it.
-    pub(super) fn finish(&mut self, program: &Program, maps: &Maps) -> Result<Vec<Mismatch>> {
+    pub(super) fn finish(&mut self, defs: &[MapDef], maps: &Maps) -> Result<Vec<Mismatch>> {
         ensure!(self.seen > 0, "{}: there are no packets to test on", self.name());
         if self.is_blessing {
             self.document.packets.truncate(self.seen);
-            self.document.maps = maps.contents();
+            self.document.maps = written_entries(defs, maps);
             let text = self.document.to_text()?;
             ensure!(
                 text.len() <= input::MAX_TEXT_BYTES,
@@ -141,13 +143,20 @@ impl PacketTest {
             self.mismatches.push(Mismatch::new("the run", count));
         }
         // Storing the entries checks them, and drops an array's zeros as the run's have been dropped.
-        let mut expected = Maps::new(&program.maps)?;
-        expected.fill(&self.document.maps).with_context(|| self.name())?;
+        let mut expected = Maps::new(defs)?;
+        // The line and column would be those of this copy.
+        let without_position = |error: serde_json::Error| {
+            let position = format!(" at line {} column {}", error.line(), error.column());
+            anyhow!("{}: {}", self.name(), error.to_string().trim_end_matches(&position))
+        };
+        let contents =
+            entries::read(&json!(self.document.maps).to_string(), defs).map_err(without_position)?;
+        expected.fill(&contents).with_context(|| self.name())?;
         let (expected, found) = (expected.contents(), maps.contents());
-        for name in self.document.maps.keys() {
+        for def in defs.iter().filter(|def| contents.contains_key(&def.name)) {
             let [expected, found] =
-                [&expected, &found].map(|maps| maps.get(name).map_or(&[][..], Vec::as_slice));
-            self.mismatches.extend(compare_entries(name, expected, found));
+                [&expected, &found].map(|maps| maps.get(&def.name).map_or(&[][..], Vec::as_slice));
+            self.mismatches.extend(compare_entries(def, expected, found));
         }
         Ok(self.mismatches.clone())
     }
@@ -267,16 +276,53 @@ fn is_same_verdict(expected: Verdict, found: Verdict) -> bool {
     expected == found || is_merged(expected, found) || is_merged(found, expected)
 }
 
-fn compare_entries(map: &str, expected: &[Entry], found: &[Entry]) -> Vec<Mismatch> {
-    let [expected, found] = [expected, found]
-        .map(|entries| BTreeMap::from_iter(entries.iter().map(|entry| (&entry.key, &entry.value))));
-    let keys = BTreeSet::from_iter(expected.keys().chain(found.keys()));
-    let show = |value: Option<&&Vec<u8>>| value.map_or("no entry".to_owned(), hex::encode);
-    let differing = keys.into_iter().filter(|&key| expected.get(key) != found.get(key));
-    let mismatch = |key| {
-        Difference::new(format!("key {}", hex::encode(key)), show(expected.get(key)), show(found.get(key)))
+/// Each entry by its fields, or in hex where those would not give the same bytes back, as with padding that is not zero.
+fn written_entries(defs: &[MapDef], maps: &Maps) -> BTreeMap<String, Vec<Value>> {
+    let write = |name: &str, entry: entries::NamedEntry| {
+        let named = json!({ "fields": entry.fields });
+        let read_back = entries::read(&json!({ name: [named] }).to_string(), defs);
+        let is_exact = read_back.is_ok_and(|contents| contents[name] == std::slice::from_ref(&entry.bytes));
+        if is_exact { named } else { json!(entry.bytes) }
     };
-    differing.map(|key| Mismatch::new(&format!("map `{map}`"), mismatch(key))).collect()
+    let write_all = |(name, entries): (String, Vec<_>)| {
+        let entries = entries.into_iter().map(|entry| write(&name, entry)).collect();
+        (name, entries)
+    };
+    entries::name_all(maps.contents(), defs).into_iter().map(write_all).collect()
+}
+
+fn compare_entries(def: &MapDef, expected: &[Entry], found: &[Entry]) -> Vec<Mismatch> {
+    let [expected, found] = [expected, found]
+        .map(|entries| BTreeMap::from_iter(entries.iter().map(|entry| (&entry.key[..], &entry.value[..]))));
+    let (schema, mut mismatches) = (Schema::of(def), Vec::new());
+    for &key in BTreeSet::from_iter(expected.keys().chain(found.keys())) {
+        // An array lists no value that is all zero.
+        let zeros = def.kind.is_array().then(|| vec![0; def.value_size as usize]);
+        let [expected, found] =
+            [&expected, &found].map(|entries| entries.get(key).copied().or(zeros.as_deref()));
+        if expected != found {
+            let subject = format!("map `{}`, key {}", def.name, schema.key.show(key));
+            let differences = compare_values(&schema, expected, found);
+            mismatches.extend(differences.into_iter().map(|difference| Mismatch::new(&subject, difference)));
+        }
+    }
+    mismatches
+}
+
+fn compare_values(schema: &Schema, expected: Option<&[u8]>, found: Option<&[u8]>) -> Vec<Difference> {
+    let Some((expected, found)) = expected.zip(found) else {
+        let show = |value: Option<&[u8]>| {
+            value.map_or("no entry".to_owned(), |value| schema.value.show(value).to_string())
+        };
+        return vec![Difference::new("value", show(expected), show(found))];
+    };
+    let [expected_fields, found_fields] = [expected, found].map(|value| schema.value.show(value));
+    let fields = expected_fields.differences(&found_fields);
+    if fields.is_empty() {
+        return vec![Difference::new("padding", hex::encode(expected), hex::encode(found))];
+    }
+    let name = |path: String| if path.is_empty() { "value".to_owned() } else { path };
+    fields.into_iter().map(|(path, expected, found)| Difference::new(name(path), expected, found)).collect()
 }
 
 impl Mismatch {

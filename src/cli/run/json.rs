@@ -13,7 +13,7 @@ use super::trace::Trace;
 use super::{Report, Summary};
 use crate::cli::common::output::stdout;
 use crate::cli::common::status::Failure;
-use crate::run::Outcome;
+use crate::run::{Outcome, Side};
 
 /// What only the simulator counts. On the other engines the fields are null.
 #[derive(Serialize)]
@@ -44,6 +44,8 @@ struct Packet<'a> {
     counts: Counts,
     #[serde(skip_serializing_if = "Option::is_none")]
     queue: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    finished_on: Option<Side>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     events: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,11 +85,11 @@ impl JsonReport {
 impl Report for JsonReport {
     fn packet(&mut self, _: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()> {
         writeln!(self.out, "{}", if std::mem::replace(&mut self.has_packets, true) { "," } else { OPENING })?;
-        let Outcome { verdict, data, cost, queue, events, .. } = outcome;
+        let Outcome { verdict, data, cost, queue, events, finished_on } = outcome;
         let events = events.iter().map(hex::encode).collect();
         Ok(serde_json::to_writer(
             &mut self.out,
-            &Packet { verdict, data, counts: cost.into(), queue, events, trace },
+            &Packet { verdict, data, counts: cost.into(), queue, finished_on, events, trace },
         )?)
     }
 

@@ -1,18 +1,19 @@
 //! The text of `run`: traces, the first packets, totals, the profile and the maps.
 
+use std::collections::BTreeMap;
 use std::fmt::Write as _;
 use std::io::Write;
 
 use anyhow::Result;
 use xdpfit_nfp::sim::Cost;
-use xdpfit_world::{Contents, Entry};
 
 use super::profile::{Hotspot, Site};
 use super::trace::{Halves, Line, Trace};
 use super::{Report, Summary};
 use crate::cli::common::output::{stdout, table};
 use crate::cli::common::terminal::safe;
-use crate::run::Outcome;
+use crate::entries::NamedEntry;
+use crate::run::{Outcome, Side};
 
 const OPTIMIZED_OUT: &str = "<optimized out>";
 
@@ -50,6 +51,7 @@ impl Report for TextReport {
             let costs = outcome.cost.into_iter().flat_map(|cost| [cost.cycles, cost.waits]);
             let numbers = [number, outcome.data.len() as u64].into_iter().chain(costs);
             let mut remarks = vec![outcome.verdict.to_string()];
+            remarks.extend((outcome.finished_on == Some(Side::Host)).then(|| "on the host".to_owned()));
             remarks.extend(outcome.queue.map(|queue| format!("queue {queue}")));
             remarks
                 .extend((!outcome.events.is_empty()).then(|| counted(outcome.events.len() as u64, "event")));
@@ -74,6 +76,9 @@ impl Report for TextReport {
             if packets == 0 { "" } else { ": " },
             verdicts.join(", ")
         )?;
+        if let Some(on_card) = summary.finished_on_card {
+            writeln!(out, "{on_card} finished on the card, and {} on the host", packets - on_card)?;
+        }
         if let Some(Cost { cycles, waits, helper_calls, .. }) = summary.cost {
             let (waits, calls) = (counted(waits, "memory wait"), counted(helper_calls, "helper call"));
             let mean = cycles as f64 / packets as f64;
@@ -106,11 +111,12 @@ fn omitted(count: usize, shown: usize) -> String {
     }
 }
 
-fn write_maps(out: &mut impl Write, maps: &Contents, shown: usize) -> Result<()> {
+fn write_maps(out: &mut impl Write, maps: &BTreeMap<String, Vec<NamedEntry>>, shown: usize) -> Result<()> {
     for (name, entries) in maps.iter().filter(|(_, entries)| !entries.is_empty() && shown > 0) {
         writeln!(out, "\nmap {}", safe(name))?;
-        for Entry { key, value } in entries.iter().take(shown) {
-            writeln!(out, " {}  {}", hex::encode(key), hex::encode(value))?;
+        for NamedEntry { bytes, fields } in entries.iter().take(shown) {
+            let named = format!("{} -> {}", fields.key, fields.value);
+            writeln!(out, " {}  {}  ({})", hex::encode(&bytes.key), hex::encode(&bytes.value), safe(&named))?;
         }
         write!(out, "{}", omitted(entries.len(), shown))?;
     }

@@ -34,8 +34,8 @@ fn each_kind_of_difference_is_shown_and_then_blessed() {
     for (pointer, value, message) in [
         ("/packets/0/verdict", json!("drop"), "packet 1 (web): verdict: expected XDP_DROP, found XDP_PASS"),
         ("/packets/1/data", json!(format!("{DNS} ttl=9")), "packet 2: ipv4.ttl: expected 9, found 64"),
-        (&format!("/maps/{map}/0/value"), json!("0700000000000000"), "expected 07"),
-        (&format!("/maps/{map}"), json!([]), "expected no entry"),
+        (&format!("/maps/{map}/0/value"), json!("0700000000000000"), "key 0: value: expected 7, found 1"),
+        (&format!("/maps/{map}"), json!([]), "key 0: value: expected 0, found 1"),
     ] {
         let mut document = fixture();
         *document.pointer_mut(pointer).unwrap() = value;
