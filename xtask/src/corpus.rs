@@ -13,8 +13,13 @@ use crate::process::run;
 use crate::setup;
 
 /// Folders whose C files are compiled for cpu v3, each into an object beside it.
-const FIXTURE_FOLDERS: &[&str] =
-    &["tests/cli/check/fixtures", "tests/cli/device/fixtures", "tests/cli/opt", "bpf/tests/fixtures"];
+const FIXTURE_FOLDERS: &[&str] = &[
+    "tests/cli/check/fixtures",
+    "tests/cli/device/fixtures",
+    "tests/cli/opt",
+    "tests/corpus/ports",
+    "bpf/tests/fixtures",
+];
 
 pub(crate) fn regenerate() -> Result<()> {
     setup::install(setup::CLANG_PACKAGES)?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Deserialize;
-use xdpfit_bpf::{MapDef, MapKind};
+use xdpfit_bpf::{MapDef, MapKind, Object};
 
 use super::{Layout, SECRET_MAP};
 use crate::ports::layout::{Placement, PortedMap};
@@ -24,6 +24,9 @@ pub enum LayoutError {
 }
 
 impl Layout {
+    /// Text has no sections, so a comment that starts like this holds the layout.
+    pub const COMMENT: &str = ";layout ";
+
     /// Reads the contents of [`Self::SECTION`].
     pub fn from_json(bytes: &[u8]) -> Result<Self, LayoutError> {
         #[derive(Deserialize)]
@@ -42,6 +45,17 @@ impl Layout {
             }
             None => Ok(layout),
         }
+    }
+
+    /// The layout of an ELF object or of BPF text. It is empty unless the file was ported.
+    pub fn of_file(bytes: &[u8]) -> Result<Self, LayoutError> {
+        let json = if Object::is_elf(bytes) {
+            Object::section(bytes, Self::SECTION).map_err(|error| LayoutError::Damaged(error.to_string()))?
+        } else {
+            let mut lines = bytes.split(|&byte| byte == b'\n');
+            lines.find_map(|line| line.trim_ascii().strip_prefix(Self::COMMENT.as_bytes()))
+        };
+        json.map_or(Ok(Self::default()), Self::from_json)
     }
 
     /// The contents of [`Self::SECTION`].
