@@ -1,8 +1,8 @@
 //! Putting a program through what the kernel and the driver do on loading it, without stopping at a fault.
 
-use xdpfit_bpf::{Program, Unresolved, UnresolvedKind};
+use xdpfit_bpf::{Attach, Program, Unresolved, UnresolvedKind};
 use xdpfit_nfp::Profile;
-use xdpfit_verifier_sim::{Kernel, Options, Refusal, verify, verify_observed};
+use xdpfit_verifier_sim::{Kernel, Options, Reason, Refusal, verify, verify_observed};
 
 use crate::observe::Observations;
 use crate::plan::Plan;
@@ -92,8 +92,10 @@ fn assess_after(program: &Program, profile: &Profile, kernel: Kernel, loaded: &m
     words.check(program, loaded, &mut findings);
     loaded.add(program, &words);
     let maps = maps::check(program, profile, &mut findings);
-    if program.section.starts_with("xdp.frags") {
-        findings.add(None, Rule::MultiBuffer, None, "the kernel does not offload multi-buffer programs");
+    check_section(program, &mut findings);
+    if verified.as_ref().is_err_and(|refusal| refusal.reason == Reason::Unoptimized) {
+        // They are of code that an optimizing compiler does not emit.
+        findings = Findings::default();
     }
 
     let (mut size, mut stack, mut steps) = (None, None, seen.steps());
@@ -117,6 +119,17 @@ fn assess_after(program: &Program, profile: &Profile, kernel: Kernel, loaded: &m
         maps,
         max_mtu,
         steps,
+    }
+}
+
+fn check_section(program: &Program, findings: &mut Findings) {
+    let (section, name) = (program.section_kind(), &program.section);
+    if section.takes_fragments {
+        findings.add(None, Rule::MultiBuffer, None, "the kernel does not offload multi-buffer programs");
+    }
+    if section.attach != Attach::Device {
+        let message = format_args!("the kernel does not attach a program of section `{name}` to a device");
+        findings.add(None, Rule::NotForDevice, None, message);
     }
 }
 

@@ -13,12 +13,12 @@ use crate::plan::{Copy, PacketRead, Plan, Role};
 use crate::strategy::{Addend, Division, Shift, is_short_multiply};
 
 /// Working out the packet's length, on entry.
-const ENTRY: u32 = 2;
-const ABORT_EXIT: u32 = 3;
-const XDP_EXIT: u32 = 10;
-const TC_EXIT: u32 = 15;
+pub(crate) const ENTRY: u32 = 2;
+pub(crate) const ABORT_EXIT: u32 = 3;
+pub(crate) const XDP_EXIT: u32 = 10;
+pub(crate) const TC_EXIT: u32 = 15;
 /// The routines that save and restore R6 to R9.
-const SAVE_AND_RESTORE: u32 = 18;
+pub(crate) const SAVE_AND_RESTORE: u32 = 18;
 /// The cycles between setting an index into local memory and using it.
 const INDEX_WAIT: u32 = 3;
 const LONG_MULTIPLY: u32 = 7;
@@ -82,7 +82,7 @@ pub(crate) fn obeys_mark(plan: &Plan<'_>, slot: Slot, insn: Insn) -> bool {
     }
 }
 
-fn words(plan: &Plan<'_>, slot: Slot, insn: Insn, is_marked: bool) -> u32 {
+pub(crate) fn words(plan: &Plan<'_>, slot: Slot, insn: Insn, is_marked: bool) -> u32 {
     let seen = &plan.seen[slot];
     let zero_extends = is_marked && obeys_mark(plan, slot, insn);
     let body = match (plan.role(slot), insn) {
@@ -125,7 +125,7 @@ fn words(plan: &Plan<'_>, slot: Slot, insn: Insn, is_marked: bool) -> u32 {
 }
 
 /// How many 32-bit registers a value of `size` takes.
-fn halves(size: Size) -> u32 {
+pub(crate) fn halves(size: Size) -> u32 {
     size.bytes().div_ceil(4)
 }
 

@@ -1,7 +1,7 @@
-//! For each rule, and each kind of refusal by the verifier: why, how to mend a program, and an example.
+//! For each rule, and each kind of refusal by the verifier: why, how to fix a program, and an example.
 //!
 //! The text is in `guide/*.toml`. An example is BPF text written as a diff: the `-` lines belong only to the
-//! program that breaks the rule, and the `+` lines only to the mended one. Tests put both through the model
+//! program that breaks the rule, and the `+` lines only to the fixed one. Tests put both through the model
 //! and the real driver.
 
 use std::collections::BTreeMap;
@@ -46,7 +46,7 @@ pub struct Guide {
     pub summary: String,
     /// What the driver or the verifier does, and why.
     pub why: String,
-    /// How a program is mended, in any language.
+    /// How a program is fixed, in any language.
     pub fix: String,
     /// What to write in C, unless no compiler emits such code or there is nothing to add.
     pub c: Option<String>,
@@ -70,7 +70,7 @@ impl Guide {
         self.example_without('+')
     }
 
-    /// The BPF text of the same program, mended.
+    /// The BPF text of the same program, fixed.
     pub fn mended_example(&self) -> String {
         self.example_without('-')
     }
@@ -89,7 +89,7 @@ impl Guide {
 }
 
 impl Rule {
-    /// Why the rule exists, and how to mend a program that breaks it.
+    /// Why the rule exists, and how to fix a program that breaks it.
     pub fn guide(self) -> &'static Guide {
         &GUIDES[self.code()]
     }

@@ -6,6 +6,7 @@
 
 mod assess;
 mod cost;
+mod cycles;
 mod flow;
 mod frames;
 mod guide;
@@ -16,6 +17,7 @@ mod strategy;
 
 pub use assess::{Assessment, assess, assess_together};
 pub use cost::DriverSize;
+pub use cycles::DriverCycles;
 pub use guide::Guide;
 pub use rules::maps::MapUse;
 pub use rules::surprises::surprises;

@@ -102,6 +102,7 @@ rules! {
         "E0501" CodeStore "a program that is longer than the code store",
         "E0502" StackSize "a call chain that needs more stack than the card has",
         "E0503" MultiBuffer "a multi-buffer (`xdp.frags`) program",
+        "E0504" NotForDevice "a devmap or cpumap program",
     }
     Crash {
         "E0601" FinalLongJump "a `gotol` as the last instruction",
@@ -136,6 +137,9 @@ rules! {
         "W0102" Redirect "the verdict `XDP_REDIRECT`",
         "W0103" GrowTail "a `bpf_xdp_adjust_tail` that does not shrink the packet",
         "W0104" NewerKernelRefuses "a pointer before the start of its object, which newer kernels refuse",
+        "W0105" UnknownSection "a section that libbpf does not know",
+        "W0106" PinnedMap "a map that is pinned by its name",
+        "W0107" Unoptimized "code that was compiled without optimization",
     }
 }
 

@@ -1,6 +1,6 @@
 //! The fields of contexts and sockets that programs may access, by their offsets in Linux's UAPI structs.
 
-use xdpfit_bpf::{Program, ProgramKind};
+use xdpfit_bpf::{Attach, Program, ProgramKind};
 
 use crate::{Region, SocketKind};
 
@@ -21,7 +21,7 @@ pub(crate) fn find(program: &Program, region: Region, offset: i64, size: u32, wr
         (Region::Socket(kind), _) => {
             (!write && has_socket_field(kind, offset, size)).then_some(Field::Number)
         }
-        (_, ProgramKind::Xdp) => xdp_md(offset, size, write, program.section.ends_with("/devmap")),
+        (_, ProgramKind::Xdp) => xdp_md(offset, size, write, program.section_kind().attach == Attach::DevMap),
         (_, ProgramKind::Tc) => sk_buff(offset, size, write),
     }
 }

@@ -2,14 +2,17 @@
 //!
 //! [`verify`] walks every path of a program with abstract values, as Linux does for a privileged loader,
 //! and gives either a [`Refusal`] or [`Facts`] that hold on every execution. Two analyses build on those:
-//! [`marks`] finds the 32-bit results whose high half matters, and [`Ranges`] bounds every number.
+//! [`marks`] finds the 32-bit results whose high half matters, and [`Ranges`] bounds every number. [`Paths`] keeps
+//! the walk itself, to bound what an execution costs.
 
+mod advice;
 mod facts;
 mod fields;
 mod graph;
 mod kernel;
 mod location;
 mod marks;
+mod paths;
 mod ranges;
 mod refusal;
 mod scalar;
@@ -21,9 +24,11 @@ use std::collections::BTreeSet;
 
 use xdpfit_bpf::{Program, Reg, Slot};
 
+pub use advice::{Advice, advise};
 pub use facts::{Context, Facts, Kinds, SlotFacts, Target};
 pub use kernel::{Kernel, UnknownKernel};
 pub use marks::{Marks, marks, stack_live_after};
+pub use paths::{Heaviest, Paths, Step};
 pub use ranges::Ranges;
 pub use refusal::{Category, Cause, Limit, Reason, Refusal};
 pub use scalar::{KnownBits, Scalar};
@@ -53,8 +58,8 @@ pub struct Options {
     /// Whether a lookup in an array counts as able to fail even at a constant index, if the program verifies
     /// that way. Recent kernels take its null test for dead code, but a card looks arrays up like hash tables.
     pub keep_null_tests: bool,
-    /// Whether [`verify`] may take all the turns of a counted loop at once. That is far quicker, but the facts
-    /// may admit a jump or an offset that no turn has, and [`Facts::steps`] is no longer Linux's count.
+    /// Whether [`verify`] may take all the iterations of a counted loop at once. That is far quicker, but the facts
+    /// may admit a jump or an offset that no iteration has, and [`Facts::steps`] is no longer Linux's count.
     pub summarize_loops: bool,
     /// Registers whose number counts as mattering at an instruction, so that no path that brings another
     /// one there is pruned. This shows an observer what pruning would hide from it.
@@ -90,11 +95,12 @@ impl Default for Options {
 
 /// Verifies `program` as Linux does for a privileged loader.
 pub fn verify(program: &Program, options: &Options) -> Result<Facts, Refusal> {
-    structure::check(program)?;
-    match summarize(program, options, GlobalCalls::Opaque) {
-        Some(facts) => Ok(following_global_calls(program, options, facts)),
-        None => explore_every_turn(program, options, &mut |_| {}),
-    }
+    let verified =
+        structure::check(program).and_then(|()| match summarize(program, options, GlobalCalls::Opaque) {
+            Some(facts) => Ok(following_global_calls(program, options, facts)),
+            None => explore_every_iteration(program, options, &mut |_| {}),
+        });
+    verified.map_err(|refusal| root_cause(program, refusal))
 }
 
 /// [`verify`], calling `observer` where Linux calls an offloading driver: for each instruction that the
@@ -106,11 +112,17 @@ pub fn verify_observed(
     options: &Options,
     observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
-    structure::check(program)?;
-    explore_every_turn(program, options, observer)
+    let verified =
+        structure::check(program).and_then(|()| explore_every_iteration(program, options, observer));
+    verified.map_err(|refusal| root_cause(program, refusal))
 }
 
-fn explore_every_turn(
+/// What is refused in unoptimized code is the compiler's doing, and says nothing to the author.
+fn root_cause(program: &Program, refusal: Refusal) -> Refusal {
+    if program.is_unoptimized() { Refusal::new(refusal.slot, Reason::Unoptimized) } else { refusal }
+}
+
+fn explore_every_iteration(
     program: &Program,
     options: &Options,
     observer: &mut dyn FnMut(&Visit<'_>),

@@ -26,6 +26,8 @@ pub enum Reason {
     #[error("cannot analyse {0}")]
     Unsupported(String),
 
+    #[error("the program was compiled without optimization, and the verifier refuses such code")]
+    Unoptimized,
     #[error("this is not a valid instruction")]
     InvalidInstruction,
     #[error("the target is outside the function, or in the middle of an instruction")]
@@ -78,6 +80,8 @@ pub enum Reason {
     MovedPointer { reg: Reg, region: Region },
     #[error("programs may not {} the values of `{map}`", if *write { "write" } else { "read" })]
     ProtectedMap { map: String, write: bool },
+    #[error("a timer may be accessed only by its helpers")]
+    TimerAccess,
     #[error("only part of a pointer is stored on the stack, or loaded from it")]
     PartialPointer,
     #[error("a pointer to the stack would outlive the function")]
@@ -116,12 +120,12 @@ pub enum Reason {
     #[error("calls are nested more than {limit} frames deep")]
     CallsTooDeep { limit: usize },
 
-    #[error("infinite loop: a turn can leave everything as it was")]
+    #[error("infinite loop: an iteration can leave everything as it was")]
     InfiniteLoop,
-    #[error("the verifier cannot bound this loop: it gave up after {turns} turns, at {limit}")]
+    #[error("the verifier cannot bound this loop: it gave up after {turns} iterations, at {limit}")]
     UnboundedLoop { turns: u32, limit: Limit },
     #[error(
-        "the paths through this loop multiply: the verifier gave up in turn {turns}, at {}",
+        "the paths through this loop multiply: the verifier gave up in iteration {turns}, at {}",
         Limit::Steps
     )]
     MultiplyingLoop { turns: u32 },
@@ -261,7 +265,7 @@ impl Refusal {
         matches!(self.reason, Reason::Unsupported(_))
     }
 
-    /// How such a fault is usually mended, in C and in Rust.
+    /// How such a fault is usually fixed, in C and in Rust.
     pub fn hint(&self) -> Option<&'static str> {
         self.cause.and_then(|(_, cause)| cause.hint()).or_else(|| self.reason.hint())
     }
@@ -295,7 +299,8 @@ impl Reason {
         use Reason::*;
         match self {
             Unsupported(_) => Category::Unsupported,
-            InvalidInstruction
+            Unoptimized
+            | InvalidInstruction
             | BadTarget
             | MissingExit
             | Unreachable
@@ -321,6 +326,7 @@ impl Reason {
             | Misaligned { .. }
             | BadField { .. }
             | ProtectedMap { .. }
+            | TimerAccess
             | AtomicRegion(_) => Category::Access,
             UnknownHelper(_)
             | WrongProgramKind { .. }
@@ -341,6 +347,7 @@ impl Reason {
     fn hint(&self) -> Option<&'static str> {
         Some(match self {
             Self::Unsupported(_) => "this says nothing of Linux's verdict: load the program to get that",
+            Self::Unoptimized => "compile with `-O2`",
             Self::Recursion => "turn the recursion into a loop with a constant bound",
             Self::Uninitialized(Reg::R0) => "return a value on every path",
             Self::Uninitialized(_) => "give it a value on every path that leads here",
@@ -364,6 +371,11 @@ impl Reason {
             Self::MovedPointer { .. } => {
                 "use the pointer as it was given, and read fields by constant offsets"
             }
+            Self::WrongProgramKind { .. } => {
+                "use the helper that does the same for this hook, or change the section"
+            }
+            Self::WrongMapKind { .. } => "pass a map of the type that the helper is for",
+            Self::GlobalResult => "return an `int`, or declare the function `static`",
             Self::NeedsGpl(_) => "declare one in the `license` section, such as \"Dual MIT/GPL\"",
             Self::PointerBeforeStart { .. } => "subtract from the offset before adding it to the pointer",
             Self::UndeclaredField { .. } => {
@@ -378,12 +390,12 @@ impl Reason {
             }
             Self::CallsTooDeep { .. } => "inline some of the functions",
             Self::InfiniteLoop | Self::UnboundedLoop { .. } => {
-                "cap the turns with a constant, and walk a pointer that is compared with the end on each: `for \
+                "cap the iterations with a constant, and walk a pointer that is compared with the end on each: `for \
                  (int i = 0; i < 1500 && p + 1 <= end; i++, p++)` in C, `for _ in 0..1500 { if p.add(1) > end { \
                  break; } ..; p = p.add(1); }` in Rust"
             }
             Self::MultiplyingLoop { .. } => {
-                "each turn is walked once for every value of a number that only some turns change and that is tested \
+                "each iteration is walked once for every value of a number that only some iterations change and that is tested \
                  later, such as a count of matches: allow fewer turns, or keep that number in a map's value"
             }
             Self::TooManyPaths(_) => {

@@ -171,7 +171,7 @@ impl Scalar {
             let max = if new.max > old.max { max } else { old.max };
             wider.set_bounds(view, Interval::new(min, max));
         }
-        // Carries would otherwise uncover one more bit on each turn of a loop.
+        // Carries would otherwise uncover one more bit on each iteration of a loop.
         if wider.bits != self.bits {
             let lowest_unknown = wider.bits.unknown().trailing_zeros();
             let newly_unknown = KnownBits::of_range(wider.umin(), wider.umax()).unknown();

@@ -33,13 +33,14 @@ use rustc_hash::FxHashMap;
 use xdpfit_bpf::{Insn, Operand, Program, Reg, Slot, Width};
 
 use crate::location::Location;
+use crate::paths::{Recorder, Step};
 use crate::refusal::Limit;
 use crate::structure::{LATEST_CHAIN_LIMIT, STACK_LIMIT, check_call_chains, may_goto_target};
 use crate::{Context, Facts, Kernel, Options, Pointer, Reason, Refusal, Region, Scalar, SlotFacts};
 use crate::{StackByte, Value};
 pub(crate) use calls::GlobalCalls;
 use calls::GlobalFunctions;
-use history::{History, Source};
+use history::{History, Provenance};
 use induction::Runs;
 use loops::Trails;
 use prune::{KeptStates, Point};
@@ -64,6 +65,11 @@ impl Visit<'_> {
     /// How many calls deep the path is: 0 in the entry function, and in a global function.
     pub fn depth(&self) -> u8 {
         self.0.depth()
+    }
+
+    /// How many instructions the path has come through before this one.
+    pub(crate) fn position(&self) -> usize {
+        self.0.length as usize - 1
     }
 
     /// What `reg` holds.
@@ -113,75 +119,91 @@ struct Walk<'a> {
     last_id: u32,
     /// Whether Linux would have to remember the current instruction, to retrace the path later.
     is_remembered: bool,
+    recorder: Option<Recorder>,
+    /// With a recorder, the step before the current one.
+    step_before: Option<Step>,
 }
 
-/// Walks a program that has passed the structural checks, a turn of a loop at a time.
+/// Walks a program that has passed the structural checks, an iteration of a loop at a time.
 pub(crate) fn walk(
     program: &Program,
     options: &Options,
     global_calls: GlobalCalls,
     observer: &mut dyn FnMut(&Visit<'_>),
 ) -> Result<Facts, Refusal> {
-    walk_with_heads(program, options, global_calls, &[], observer)
+    Walk::new(program, options, global_calls, &[], observer).finish().map(|walk| walk.facts)
+}
+
+/// The graph of the same walk, through global functions too.
+pub(crate) fn record_paths(program: &Program, options: &Options) -> Option<Recorder> {
+    let ignore = &mut |_: &Visit<'_>| {};
+    let walk = Walk::new(program, options, GlobalCalls::Followed, &[], ignore);
+    Walk { recorder: Some(Recorder::default()), ..walk }.finish().ok()?.recorder
 }
 
 /// The facts of a program with loops, if `options` allow summarizing those and that is enough to verify it.
 pub(crate) fn summarize(program: &Program, options: &Options, global_calls: GlobalCalls) -> Option<Facts> {
     let heads =
         options.summarize_loops.then(|| induction::loop_heads(program)).filter(|heads| !heads.is_empty())?;
-    walk_with_heads(program, options, global_calls, &heads, &mut |_| {}).ok()
+    Walk::new(program, options, global_calls, &heads, &mut |_| {}).finish().ok().map(|walk| walk.facts)
 }
 
-fn walk_with_heads<'a>(
-    program: &'a Program,
-    options: &'a Options,
-    global_calls: GlobalCalls,
-    loop_heads: &[Slot],
-    observer: &'a mut dyn FnMut(&Visit<'_>),
-) -> Result<Facts, Refusal> {
-    let (mut facts, mut history) = (Facts::default(), History::default());
-    facts.narrow_definitions = vec![false; program.code.len()];
-    let mut state = Box::new(State::new(facts.add_root(Slot(0)), Slot(0), history.start_segment(None)));
-    state.write(Reg::R1, state.fresh(Value::Pointer(Pointer::to(Region::Context))));
-    let mut walk = Walk {
-        program,
-        kernel: options.kernel,
-        exact_verdict: options.exact_verdict,
-        keep_null_tests: options.keep_null_tests,
-        always_precise: &options.always_precise,
-        observer,
-        points: Point::find_all(program, loop_heads),
-        state,
-        pending: Vec::new(),
-        kept: KeptStates::default(),
-        history,
-        trails: Trails::default(),
-        runs: Runs::new(options.step_limit / 2),
-        step_limit: match loop_heads {
-            [] => options.step_limit,
-            _ => (SUMMARY_VISITS * program.code.end().0.max(SUMMARY_VISITS)).min(options.step_limit / 4),
-        },
-        globals: GlobalFunctions::new(global_calls),
-        accessed: FxHashMap::default(),
-        facts,
-        jumps: 0,
-        last_id: 0,
-        is_remembered: false,
-    };
-    loop {
-        walk.follow_path()?;
-        match walk.pending.pop().or_else(|| walk.start_global_function().map(Box::new)) {
-            Some(state) => walk.state = state,
-            None => break,
+impl<'a> Walk<'a> {
+    fn new(
+        program: &'a Program,
+        options: &'a Options,
+        global_calls: GlobalCalls,
+        loop_heads: &[Slot],
+        observer: &'a mut dyn FnMut(&Visit<'_>),
+    ) -> Self {
+        let (mut facts, mut history) = (Facts::default(), History::default());
+        facts.narrow_definitions = vec![false; program.code.len()];
+        let mut state = Box::new(State::new(facts.add_root(Slot(0)), Slot(0), history.start_segment(None)));
+        state.write(Reg::R1, state.fresh(Value::Pointer(Pointer::to(Region::Context))));
+        Self {
+            program,
+            kernel: options.kernel,
+            exact_verdict: options.exact_verdict,
+            keep_null_tests: options.keep_null_tests,
+            always_precise: &options.always_precise,
+            observer,
+            points: Point::find_all(program, loop_heads),
+            state,
+            pending: Vec::new(),
+            kept: KeptStates::default(),
+            history,
+            trails: Trails::default(),
+            runs: Runs::new(options.step_limit / 2),
+            step_limit: match loop_heads {
+                [] => options.step_limit,
+                _ => (SUMMARY_VISITS * program.code.end().0.max(SUMMARY_VISITS)).min(options.step_limit / 4),
+            },
+            globals: GlobalFunctions::new(global_calls),
+            accessed: FxHashMap::default(),
+            facts,
+            jumps: 0,
+            last_id: 0,
+            is_remembered: false,
+            recorder: None,
+            step_before: None,
         }
     }
-    let limit = if walk.is_exactly_latest() { LATEST_CHAIN_LIMIT } else { STACK_LIMIT };
-    check_call_chains(program, &walk.facts, limit)?;
-    walk.facts.kernel_marks = walk.history.read_wide;
-    Ok(walk.facts)
-}
 
-impl Walk<'_> {
+    /// Follows every path to its end.
+    fn finish(mut self) -> Result<Self, Refusal> {
+        loop {
+            self.follow_path()?;
+            match self.pending.pop().or_else(|| self.start_separate_function().map(Box::new)) {
+                Some(state) => self.state = state,
+                None => break,
+            }
+        }
+        let limit = if self.is_exactly_latest() { LATEST_CHAIN_LIMIT } else { STACK_LIMIT };
+        check_call_chains(self.program, &self.facts, limit)?;
+        self.facts.kernel_marks = std::mem::take(&mut self.history.read_wide);
+        Ok(self)
+    }
+
     fn follow_path(&mut self) -> Result<(), Refusal> {
         loop {
             let slot = self.state.slot;
@@ -192,7 +214,7 @@ impl Walk<'_> {
                 return Err(self.too_complex(Limit::Steps));
             }
             if point.is_head {
-                self.summarize_turns();
+                self.summarize_iterations();
             }
             if point.compares && self.try_prune()? {
                 return Ok(());
@@ -206,6 +228,7 @@ impl Walk<'_> {
             }
             (self.observer)(&Visit(&self.state));
             self.record_operands(insn);
+            self.record_step(insn);
             match self.execute(insn)? {
                 Next::Following => self.state.slot = slot.after(insn),
                 Next::Elsewhere => {}
@@ -231,6 +254,23 @@ impl Walk<'_> {
                 self.require_precise(reg);
             }
         }
+    }
+
+    fn record_step(&mut self, insn: Insn) {
+        let Some(recorder) = &mut self.recorder else { return };
+        let packet_length = match insn {
+            Insn::Load { size, base, offset, .. } | Insn::Store { size, base, offset, .. } => {
+                let pointer =
+                    self.state.value(base).pointer().filter(|pointer| pointer.region == Region::Packet);
+                pointer.map_or(0, |pointer| {
+                    pointer.min_offset().saturating_add(i64::from(offset) + i64::from(size.bytes()))
+                })
+            }
+            _ => 0,
+        };
+        self.step_before = self.state.last_step;
+        let step = recorder.add(self.step_before, self.state.slot, packet_length.try_into().unwrap_or(0));
+        self.state.last_step = Some(step);
     }
 
     fn execute(&mut self, insn: Insn) -> Result<Next, Refusal> {
@@ -370,7 +410,7 @@ impl Walk<'_> {
     }
 
     /// The source of the value at `location`, in terms of the current segment.
-    fn source_at(&mut self, location: Location) -> Source {
+    fn source_at(&mut self, location: Location) -> Provenance {
         let segment = &self.state.segment;
         self.state.cell(location).map_or(segment.start, |cell| self.history.source(segment, location, cell))
     }

@@ -89,7 +89,7 @@ fn report_verdicts(Recording { mutants, reference, host }: &Recording) -> Result
         let old = verify(&program, &Options::for_kernel(Kernel::Linux6_12)).ok().map(|facts| facts.steps());
         like_reference += u32::from(old.is_some() == reference.is_some());
         same_steps += u32::from(old.is_some() && old == reference);
-        let new = verify(&program, &Options::default());
+        let new = verify(&program, &Options::for_kernel(Kernel::Latest));
         if new.is_ok() == host.is_some() {
             like_host += 1;
         } else if new.is_ok() == reference.is_some() {

@@ -87,9 +87,13 @@ pub struct MapUse {
     pub entries: u64,
 }
 
+/// The first instruction that names each map.
+pub(crate) fn first_uses(program: &Program) -> BTreeMap<MapId, Slot> {
+    program.code.iter().rev().filter_map(|(slot, insn)| Some((insn.map()?, slot))).collect()
+}
+
 pub(crate) fn check(program: &Program, profile: &Profile, findings: &mut Findings) -> MapUse {
-    let first_uses: BTreeMap<MapId, Slot> =
-        program.code.iter().rev().filter_map(|(slot, insn)| Some((insn.map()?, slot))).collect();
+    let first_uses = first_uses(program);
     let mut used = MapUse::default();
     for (map, definition) in (0..).map(MapId).zip(&program.maps) {
         let mut report =

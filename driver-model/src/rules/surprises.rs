@@ -1,8 +1,9 @@
 //! What loads without a word, and then does not do what its author expects.
 
-use xdpfit_bpf::{AluOp, Helper, Insn, Operand, Program, ProgramKind, Reg, Slot};
+use xdpfit_bpf::{AluOp, Helper, Insn, MapId, Operand, Program, ProgramKind, Reg, Slot};
 use xdpfit_verifier_sim::{Facts, Kernel, Options, Reason, Refusal, Scalar, Visit, verify_observed};
 
+use super::maps::first_uses;
 use super::{Finding, Findings, Rule};
 use crate::flow::Flow;
 
@@ -20,7 +21,27 @@ pub fn surprises(program: &Program) -> Vec<Finding> {
     if program.kind == ProgramKind::Xdp {
         check_values(program, &mut findings);
     }
+    check_declarations(program, &mut findings);
     findings.into_sorted()
+}
+
+fn check_declarations(program: &Program, findings: &mut Findings) {
+    let Program { section, kind, .. } = program;
+    if !section.is_empty() && !program.section_kind().is_known {
+        let message =
+            format_args!("libbpf does not know the section `{section}`, so the program is taken as {kind}");
+        findings.add(None, Rule::UnknownSection, None, message);
+    }
+    if program.is_unoptimized() {
+        findings.add(None, Rule::Unoptimized, None, "the program was compiled without optimization");
+    }
+    let first_uses = first_uses(program);
+    for (map, definition) in (0..).map(MapId).zip(&program.maps).filter(|(_, definition)| definition.pinned) {
+        let message = format_args!("`{}` is pinned, and that is ignored in offload mode", definition.name);
+        if let Some(&slot) = first_uses.get(&map) {
+            findings.add(Some(slot), Rule::PinnedMap, Some(map), message);
+        }
+    }
 }
 
 /// Walks the program with the verdict and each change of length kept exact, since Linux prunes by neither.

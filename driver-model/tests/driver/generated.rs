@@ -21,6 +21,8 @@ fn generated_programs_get_the_real_verdict_and_size_and_no_wrong_code_goes_unrep
         }
         if assessment.works() {
             assert_eq!(real.check_image(case), Ok(()), "seed {seed}");
+            // The model does not tell apart the last two ways in which `bpf_xdp_adjust_head` can fail.
+            assert_eq!(crate::cycles::check(case, &real, 6), Ok(()), "seed {seed}");
         }
     }
 }

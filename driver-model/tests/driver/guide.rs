@@ -15,10 +15,10 @@ use xdpfit_verifier_sim::Category;
 
 /// nfp-ref is given bare instructions here, and so no function types or section name; and it has one
 /// firmware. The end-to-end tests put objects for the first two rules through it.
-const BEYOND_NFP_REF: [Rule; 4] =
-    [Rule::ForeignMemory, Rule::MultiBuffer, Rule::MissingInFirmware, Rule::CodeStore];
+const BEYOND_NFP_REF: [Rule; 5] =
+    [Rule::ForeignMemory, Rule::NotForDevice, Rule::MultiBuffer, Rule::MissingInFirmware, Rule::CodeStore];
 
-/// The faulty program, then the mended one.
+/// The faulty program, then the fixed one.
 fn examples(guide: &Guide) -> [Program; 2] {
     [guide.faulty_example(), guide.mended_example()]
         .map(|text| text.parse().unwrap_or_else(|error| panic!("{}: {error}", guide.code)))
@@ -48,14 +48,14 @@ fn every_code_has_a_guide() {
 }
 
 #[test]
-fn each_faulty_example_has_its_own_fault_and_each_mended_one_has_none() {
+fn each_faulty_example_has_its_own_fault_and_each_fixed_one_has_none() {
     for guide in Guide::all() {
-        let [faulty, mended] = examples(guide).map(|program| {
+        let [faulty, fixed] = examples(guide).map(|program| {
             let mut assessment = assess(&program, &guide.example_profile());
             assessment.findings.extend(surprises(&program));
             assessment
         });
-        assert!(mended.works(), "{}: {mended:?}", guide.code);
+        assert!(fixed.works(), "{}: {fixed:?}", guide.code);
         let Some(rule) = Rule::from_code(&guide.code) else {
             assert_eq!(faulty.refusal.map(|refusal| refusal.reason.category().code()), Some(&*guide.code));
             continue;
@@ -71,14 +71,14 @@ fn each_faulty_example_has_its_own_fault_and_each_mended_one_has_none() {
 fn the_driver_does_to_each_example_what_its_rule_says() {
     let recordings = recordings();
     for rule in rules_with_recordings() {
-        let [faulty, mended] = &recordings[rule.code()];
+        let [faulty, fixed] = &recordings[rule.code()];
         let effect = match faulty {
             Offload { accepted: true, .. } => Effect::WrongCode,
             Offload { reason, .. } if reason.contains("crashed") => Effect::Crash,
             _ => Effect::Refused,
         };
-        assert_eq!((effect, mended.accepted), (rule.effect(), true), "{}: {}", rule.code(), mended.reason);
-        for (program, real) in examples(rule.guide()).iter().zip([faulty, mended]) {
+        assert_eq!((effect, fixed.accepted), (rule.effect(), true), "{}: {}", rule.code(), fixed.reason);
+        for (program, real) in examples(rule.guide()).iter().zip([faulty, fixed]) {
             let words =
                 assess(program, &Profile::default()).image_size().map_or(0, |size| size.words as usize);
             assert_eq!(words, real.nfp_insns, "{}", rule.code());
@@ -87,20 +87,20 @@ fn the_driver_does_to_each_example_what_its_rule_says() {
 }
 
 #[test]
-fn the_drivers_image_is_wrong_for_each_faulty_example_and_right_for_the_mended_one() {
+fn the_drivers_image_is_wrong_for_each_faulty_example_and_right_for_the_fixed_one() {
     let mut recordings = recordings();
     let mut rng = fastrand::Rng::with_seed(4);
     let packets =
         Vec::from_iter((0..64).map(|index| Vec::from_iter((0..[60, 300][index % 2]).map(|_| rng.u8(..)))));
     for rule in Rule::ALL.iter().filter(|rule| rule.effect() == Effect::WrongCode) {
-        let [faulty, mended] = examples(rule.guide()).map(|program| Case {
+        let [faulty, fixed] = examples(rule.guide()).map(|program| Case {
             program,
             maps: BTreeMap::new(),
             packets: packets.clone(),
         });
         let [wrong, right] = recordings.remove(rule.code()).unwrap();
         assert!(wrong.check_image(&faulty).is_err(), "{}: the driver's code is right", rule.code());
-        assert_eq!(right.check_image(&mended), Ok(()), "{}", rule.code());
+        assert_eq!(right.check_image(&fixed), Ok(()), "{}", rule.code());
     }
 }
 

@@ -1,6 +1,7 @@
 //! The model of the driver, against what the real one did: as recorded, and live where QEMU is at hand.
 
 mod corpus;
+mod cycles;
 mod generated;
 mod guide;
 mod objects;

@@ -71,6 +71,8 @@ impl Walk<'_> {
         let (Some([zero, _]), Some([ones, _])) = (outcomes.holds, outcomes.fails) else { return Ok(()) };
         let mut other = self.state.clone();
         other.regs[reg.index()].value = Value::Scalar(zero);
+        // The other path runs this instruction again.
+        (other.last_step, other.length) = (self.step_before, other.length - 1);
         *set = ones;
         self.postpone(other)
     }
@@ -223,7 +225,7 @@ impl Walk<'_> {
             let reason = Reason::UnboundedOffset { region: pointer.region, found: amount.to_string() };
             self.refuse(reason).because(other.cause)
         })?;
-        // To Linux a loop's index is a constant on each turn, and adding that keeps what has been checked.
+        // To Linux a loop's index is a constant on each iteration, and adding that keeps what has been checked.
         let is_index = other.tie.is_some_and(|tie| tie.from_constant) && amount.as_constant().is_none();
         if (is_index || self.kernel == Kernel::Latest) && op == AluOp::Add && amount.as_constant().is_none() {
             let furthest = amount.smax().saturating_add(i64::from(pointer.offset) - i64::from(moved.offset));

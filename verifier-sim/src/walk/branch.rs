@@ -70,12 +70,12 @@ impl Walk<'_> {
 
     /// The jump that leaves the loop is walked first, so that it shows which numbers must stay exact.
     pub(super) fn may_goto(&mut self, target: Slot) -> Result<Next, Refusal> {
-        let mut next_turn = self.state.clone();
-        self.widen(&mut next_turn);
-        next_turn.turns += 1;
-        next_turn.slot.0 += 1;
+        let mut next_iteration = self.state.clone();
+        self.widen(&mut next_iteration);
+        next_iteration.iterations += 1;
+        next_iteration.slot.0 += 1;
         self.note_both_ways();
-        self.postpone(next_turn)?;
+        self.postpone(next_iteration)?;
         self.trails.jump(&mut self.state, target);
         Ok(Next::Elsewhere)
     }

@@ -81,7 +81,7 @@ impl Walk<'_> {
             again.write(reg, cell);
         }
         again.slot = call;
-        again.turns += 1;
+        again.iterations += 1;
         self.widen(&mut again);
         self.state = again;
         Ok(Next::Elsewhere)

@@ -1,7 +1,8 @@
 //! Calls between BPF functions, and the ways in which a function ends.
 //!
 //! A static function is walked anew at each call. A global one is walked once, after the entry function,
-//! knowing only the types of its parameters; its callers learn nothing from it.
+//! knowing only the types of its parameters; its callers learn nothing from it. So is a timer's
+//! callback.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,11 +29,16 @@ pub(super) struct GlobalFunctions {
     called: BTreeMap<Slot, (Context, bool)>,
     /// Those that have yet to be walked.
     waiting: BTreeSet<Slot>,
+    /// Each function that is a timer's callback, with the values of a map that hold the timer.
+    timer_callbacks: Vec<(Slot, Region)>,
+    /// The first states of those that have yet to be walked.
+    waiting_timers: Vec<State>,
 }
 
 impl GlobalFunctions {
     pub(super) fn new(calls: GlobalCalls) -> Self {
-        Self { calls, called: BTreeMap::new(), waiting: BTreeSet::new() }
+        let (called, waiting, timer_callbacks, waiting_timers) = Default::default();
+        Self { calls, called, waiting, timer_callbacks, waiting_timers }
     }
 }
 
@@ -129,9 +135,24 @@ impl Walk<'_> {
         );
     }
 
-    /// The first state of the next global function that has been called but not walked.
-    pub(super) fn start_global_function(&mut self) -> Option<State> {
-        let start = self.globals.waiting.pop_first()?;
+    /// Notes that `function` runs when a timer in one of `values` expires, apart from any packet.
+    pub(super) fn set_timer_callback(&mut self, function: Slot, values: Region) -> Result<(), Refusal> {
+        if !self.globals.timer_callbacks.contains(&(function, values)) {
+            let parameters = self.entry_parameters(values)?;
+            let mut state =
+                State::new(self.facts.add_root(function), function, self.history.start_segment(None));
+            for (reg, cell) in Reg::ARGUMENTS.into_iter().zip(parameters) {
+                state.write(reg, state.fresh(cell.value));
+            }
+            self.globals.timer_callbacks.push((function, values));
+            self.globals.waiting_timers.push(state);
+        }
+        Ok(())
+    }
+
+    /// The first state of the next timer's callback or global function that has not been walked.
+    pub(super) fn start_separate_function(&mut self) -> Option<State> {
+        let Some(start) = self.globals.waiting.pop_first() else { return self.globals.waiting_timers.pop() };
         let Linkage::Global { params, .. } = &self.program.function_at(start).linkage else { return None };
         let mut state = State::new(self.globals.called[&start].0, start, self.history.start_segment(None));
         for (reg, param) in Reg::ARGUMENTS.into_iter().zip(params) {
@@ -161,6 +182,10 @@ impl Walk<'_> {
             return Ok(Next::Elsewhere);
         }
         self.check_nothing_held()?;
+        let function = self.state.frame().function;
+        if self.globals.timer_callbacks.iter().any(|&(callback, _)| callback == function) {
+            self.check_callback_result(0, "0")?;
+        }
         let result = self.read(Reg::R0, Width::W64)?;
         if result.value.scalar().is_none() && self.context() != Context::ENTRY {
             return Err(self.refuse(Reason::GlobalResult));

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use xdpfit_bpf::helper::{Access, Arg, Effect, Returns, Signature};
+use xdpfit_bpf::helper::{Access, Arg, Returns, Signature};
 use xdpfit_bpf::{Helper, MapDef, MapKind, MapOp, Reg, Size, Slot};
 
 use super::Walk;
@@ -28,6 +28,8 @@ struct Call<'a> {
     /// The reference that an argument carries, or 0.
     reference: u32,
     callback: Option<Slot>,
+    /// The map values that hold the timer.
+    timer: Option<Region>,
     /// Where the iterator is.
     iterator: Option<Location>,
 }
@@ -46,13 +48,19 @@ impl<'a> Walk<'a> {
             record_size: 0,
             reference: 0,
             callback: None,
+            timer: None,
             iterator: None,
         };
         for (reg, arg) in signature.registers() {
             self.check_argument(&mut call, reg, arg)?;
         }
-        if let Some(callback) = call.callback.filter(|_| signature.effect == Effect::CallsBack) {
-            self.call_back(callback, call.map.map(|(region, _)| region))?;
+        match (call.callback, call.timer, call.map) {
+            (Some(callback), Some(values), _) => self.set_timer_callback(callback, values)?,
+            (Some(callback), None, map) => self.call_back(callback, map.map(|(region, _)| region))?,
+            (None, Some(Region::MapValue(holder)), Some((given, _))) if given != Region::Map(holder) => {
+                return Err(self.bad_argument(&helper, Reg::R2, "the map that holds the timer"));
+            }
+            _ => {}
         }
         let result = self.result(&call)?;
         if signature.releases {
@@ -129,6 +137,11 @@ impl<'a> Walk<'a> {
                 }
             }
             Arg::Lock | Arg::Unlock => self.lock_argument(*helper, reg, arg)?,
+            Arg::Timer => {
+                call.timer = Some(
+                    self.special_field(*helper, reg, "a map value's `bpf_timer`", |map| map.timer)?.region,
+                )
+            }
             Arg::Callback => match pointer.map(|pointer| pointer.region) {
                 Some(Region::Function(function)) => call.callback = Some(function),
                 _ => return Err(self.bad_argument(helper, reg, "a function")),

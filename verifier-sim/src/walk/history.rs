@@ -6,7 +6,7 @@
 //! - It was *read*, if some path read it before overwriting it. A read is passed up the chain of
 //!   checkpoints until one of them says that it wrote the location.
 //! - It is *precise*, if the number in it went into a jump's direction, an offset or a size. Linux finds
-//!   that by running the instructions backwards. Here each number carries a [`Source`] instead: a node in a
+//!   that by running the instructions backwards. Here each number carries a [`Provenance`] instead: a node in a
 //!   graph of the data flow since the last checkpoint, whose leaves are that checkpoint's locations. Marking
 //!   consumes the nodes, so it takes constant time for each instruction however often it is asked for.
 //!
@@ -26,7 +26,7 @@ pub(super) struct CheckpointId(u32);
 
 /// A node of the data flow graph. Later nodes have greater numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Source(u32);
+pub(super) struct Provenance(u32);
 
 #[derive(Clone, Copy)]
 enum Flow {
@@ -34,7 +34,7 @@ enum Flow {
     Nothing,
     /// The number that was here at the last checkpoint.
     Inherited(Location),
-    Both(Source, Source),
+    Both(Provenance, Provenance),
 }
 
 #[derive(Default)]
@@ -47,7 +47,7 @@ pub(super) struct Checkpoint {
     /// What was overwritten since the parent.
     written: Locations,
     /// The sources of the numbers that are not simply the parent's.
-    sources: Vec<(Location, Source)>,
+    sources: Vec<(Location, Provenance)>,
     /// For the end of a pruned path, the registers that hold a 32-bit result.
     narrow_definitions: Vec<(Location, Slot)>,
     /// The paths and checkpoints directly after this one that have yet to end.
@@ -80,9 +80,9 @@ impl std::ops::IndexMut<CheckpointId> for History {
 }
 
 impl History {
-    fn add_flow(&mut self, flow: Flow) -> Source {
+    fn add_flow(&mut self, flow: Flow) -> Provenance {
         self.flows.push(flow);
-        Source(self.flows.len() as u32 - 1)
+        Provenance(self.flows.len() as u32 - 1)
     }
 
     pub(super) fn start_segment(&mut self, parent: Option<CheckpointId>) -> Segment {
@@ -90,7 +90,7 @@ impl History {
     }
 
     /// The source of `cell`, which is at `location`, in terms of the current segment.
-    pub(super) fn source(&mut self, segment: &Segment, location: Location, cell: &Cell) -> Source {
+    pub(super) fn source(&mut self, segment: &Segment, location: Location, cell: &Cell) -> Provenance {
         match cell.value.scalar() {
             None => segment.start,
             Some(_) if cell.source >= segment.start => cell.source,
@@ -99,7 +99,7 @@ impl History {
     }
 
     /// The source of a number that depends on two others of the current segment.
-    pub(super) fn both(&mut self, segment: &Segment, first: Source, second: Source) -> Source {
+    pub(super) fn both(&mut self, segment: &Segment, first: Provenance, second: Provenance) -> Provenance {
         if first == second || first.min(second) == segment.start {
             return first.max(second);
         }
@@ -131,14 +131,14 @@ impl History {
     }
 
     /// Notes that the path relies on the exact bounds of the number that came from `source`.
-    pub(super) fn note_precise(&mut self, segment: &Segment, source: Source) {
+    pub(super) fn note_precise(&mut self, segment: &Segment, source: Provenance) {
         if let Some(parent) = segment.parent {
             let flow = self.take_flow(source);
             self.mark_precise(parent, flow);
         }
     }
 
-    fn take_flow(&mut self, source: Source) -> Flow {
+    fn take_flow(&mut self, source: Provenance) -> Flow {
         std::mem::replace(&mut self.flows[source.0 as usize], Flow::Nothing)
     }
 

@@ -1,19 +1,19 @@
-//! Verifies all the turns of a counted loop at once.
+//! Verifies all the iterations of a counted loop at once.
 //!
-//! Linux 6.12 walks a loop turn by turn. That gives the same verdict as this does, only later, so the shortcut
+//! Linux 6.12 walks a loop an iteration at a time. That gives the same verdict as this does, only later, so the shortcut
 //! is free to give up: whatever it refuses is walked again without it.
 //!
 //! A path that comes to the head of a loop begins a *run*, and each of its values is [tied](super::ties) to
 //! itself. When the path is back at the head:
 //!
-//! 1. A value that has moved by a constant, the same as on every turn before, is *stepping*: after `k` turns
+//! 1. A value that has moved by a constant, the same as on every iteration before, is *stepping*: after `k` iterations
 //!    it is its first value plus `k` strides.
-//! 2. The bounds of a stepping number limit `k`. The limit is rounded up to a *threshold*, a turn at which some
-//!    comparison of the first turn changes its outcome. Thresholds are guesses, and prove nothing.
+//! 2. The bounds of a stepping number limit `k`. The limit is rounded up to a *threshold*, an iteration at which some
+//!    comparison of the first iteration changes its outcome. Thresholds are guesses, and prove nothing.
 //! 3. Each stepping value, and each that is tied to one, becomes the set of its values for every such `k`. Other
 //!    numbers are widened.
 //!
-//! The path ends when an earlier turn of its run covers it, ties included. Every way round then steps a counter
+//! The path ends when an earlier iteration of its run covers it, ties included. Every way round then steps a counter
 //! that stays within a limit, so the loop ends too.
 //!
 //! A path has one run at a time, so of nested loops only the innermost is summarized.
@@ -42,19 +42,19 @@ pub(super) struct RunId(u32);
 struct Run {
     head: (Context, Slot),
     first: Box<State>,
-    /// The state that the latest turn began with, unless that is the first.
+    /// The state that the latest iteration began with, unless that is the first.
     latest: Option<Box<State>>,
     /// The steps and the pending paths of the walk when the run began.
     began: (u32, usize),
-    /// How many of each a turn adds.
+    /// How many of each an iteration adds.
     cost: Option<(u32, usize)>,
-    /// The turns that were last charged to [`Runs::allowance`].
+    /// The iterations that were last charged to [`Runs::allowance`].
     charged: u32,
     strides: Vec<(Location, i32)>,
     tests: Vec<Test>,
 }
 
-/// A comparison `tied cond bound` in the first turn of a run.
+/// A comparison `tied cond bound` in the first iteration of a run.
 #[derive(PartialEq)]
 struct Test {
     tie: Tie,
@@ -62,7 +62,7 @@ struct Test {
     bound: Interval,
 }
 
-/// What a location holds when any later turn begins.
+/// What a location holds when any later iteration begins.
 struct Stepped {
     location: Location,
     value: Value,
@@ -71,7 +71,7 @@ struct Stepped {
 
 pub(super) struct Runs {
     runs: Vec<Run>,
-    /// How many more steps the turns that are skipped may stand for.
+    /// How many more steps the iterations that are skipped may stand for.
     allowance: u32,
 }
 
@@ -100,12 +100,12 @@ pub(super) fn loop_heads(program: &Program) -> Vec<Slot> {
 }
 
 impl Walk<'_> {
-    /// Makes the path, which is at the head of a loop, stand for every later turn too. If it is not coming
+    /// Makes the path, which is at the head of a loop, stand for every later iteration too. If it is not coming
     /// round a counted loop, it leaves its run instead.
-    pub(super) fn summarize_turns(&mut self) {
+    pub(super) fn summarize_iterations(&mut self) {
         let here = (self.context(), self.state.slot);
         let run = self.state.run.filter(|run| self.runs.runs[run.0 as usize].head == here);
-        if run.and_then(|run| self.next_turn(run)).is_none() {
+        if run.and_then(|run| self.next_iteration(run)).is_none() {
             self.state.run = None;
             self.state.update_cells(|_, cell| cell.tie.is_some(), |_, cell| cell.tie = None);
         }
@@ -130,24 +130,24 @@ impl Walk<'_> {
         });
     }
 
-    fn next_turn(&mut self, id: RunId) -> Option<()> {
+    fn next_iteration(&mut self, id: RunId) -> Option<()> {
         let (run, state) = (&mut self.runs.runs[id.0 as usize], &mut *self.state);
         let stepping = run.stepping(state);
         let limits = stepping.iter().filter_map(|&(location, stride)| {
-            Some((run.turn_limit(location, stride, state.cell(location)?.value.scalar()?)?, location))
+            Some((run.iteration_limit(location, stride, state.cell(location)?.value.scalar()?)?, location))
         });
-        let (turns, counter) = limits.min()?;
+        let (iterations, counter) = limits.min()?;
 
         // A program that is near one of Linux's limits is left to the full walk, which knows on which side.
         let so_far = (self.facts.steps - run.began.0, self.pending.len().saturating_sub(run.began.1));
         let (steps, forks) = *run.cost.get_or_insert(so_far);
-        let skipped = turns.saturating_sub(run.charged).saturating_mul(steps);
-        let has_room = run.began.1 + turns as usize * forks <= PENDING_LIMIT * 7 / 8;
+        let skipped = iterations.saturating_sub(run.charged).saturating_mul(steps);
+        let has_room = run.began.1 + iterations as usize * forks <= PENDING_LIMIT * 7 / 8;
         let allowance = self.runs.allowance.checked_sub(skipped).filter(|_| has_room)?;
 
-        let values = run.stepped_values(state, &stepping, (turns, counter), &mut self.last_id)?;
+        let values = run.stepped_values(state, &stepping, (iterations, counter), &mut self.last_id)?;
         self.runs.allowance = allowance;
-        run.charged = run.charged.max(turns);
+        run.charged = run.charged.max(iterations);
 
         let widened = |location, cell: &Cell| {
             let (old, new) = (run.latest.as_ref()?.cell(location)?.value.scalar()?, cell.value.scalar()?);
@@ -164,7 +164,7 @@ impl Walk<'_> {
                 }
             },
         );
-        state.turns += 1;
+        state.iterations += 1;
         run.latest = Some(Box::new(state.clone()));
 
         // The end of the loop depends on the counter, even if nothing else does.
@@ -204,12 +204,12 @@ impl Run {
         stepping
     }
 
-    /// What each value that is tied to a stepping one is after 1 to `turns` turns.
+    /// What each value that is tied to a stepping one is after 1 to `iterations` iterations.
     fn stepped_values(
         &self,
         state: &State,
         stepping: &[(Location, i32)],
-        (turns, counter): (u32, Location),
+        (iterations, counter): (u32, Location),
         last_id: &mut u32,
     ) -> Option<Vec<Stepped>> {
         let (mut values, mut ids) = (Vec::new(), FxHashMap::default());
@@ -218,10 +218,10 @@ impl Run {
             for location in state.find(|_, cell| is_tied(cell)) {
                 let Cell { value: now, tie, .. } = state.cell(location)?;
                 let tie = tie.and_then(|tie| tie.moved(AluOp::Sub, stride.into()))?;
-                let moved = Progress::new(stride, turns, tie.addend)?;
+                let moved = Progress::new(stride, iterations, tie.addend)?;
                 let value = match (&self.first.cell(origin)?.value, now) {
                     (Value::Scalar(first), _) if location == counter => Value::Scalar(
-                        moved.of_number(first)?.within(View::S64, reached(first, stride, turns))?,
+                        moved.of_number(first)?.within(View::S64, reached(first, stride, iterations))?,
                     ),
                     (Value::Scalar(first), _) => Value::Scalar(moved.of_number(first)?),
                     (Value::Pointer(first), Value::Pointer(now)) => {
@@ -243,15 +243,15 @@ impl Run {
         Some(values)
     }
 
-    /// The least threshold that the turns so far cannot exceed, if the number at `location` is `now`.
-    fn turn_limit(&self, location: Location, stride: i32, now: &Scalar) -> Option<u32> {
+    /// The least threshold that the iterations so far cannot exceed, if the number at `location` is `now`.
+    fn iteration_limit(&self, location: Location, stride: i32, now: &Scalar) -> Option<u32> {
         // A counter that falls is mirrored, so that it rises.
         let rising =
             |bounds: Interval| if stride > 0 { bounds } else { Interval::new(-bounds.max, -bounds.min) };
         let first = self.first.cell(location)?.value.scalar()?.bounds(View::S64);
         let first = rising(first.fitting(View::S32).or(first.fitting(View::U32))?).min;
         let step = i128::from(stride.unsigned_abs());
-        let turns = (rising(now.bounds(View::S64)).max - first) / step;
+        let iterations = (rising(now.bounds(View::S64)).max - first) / step;
         let threshold = |test: &Test| {
             let distance = rising(test.bound.map(|bound| bound - i128::from(test.tie.addend))).max - first;
             match if stride > 0 { test.cond } else { test.cond.swapped() } {
@@ -262,14 +262,14 @@ impl Run {
             }
         };
         let thresholds = self.tests.iter().filter(|test| test.tie.origin == location).filter_map(threshold);
-        u32::try_from(thresholds.filter(|&threshold| threshold >= turns.max(1)).min()?).ok()
+        u32::try_from(thresholds.filter(|&threshold| threshold >= iterations.max(1)).min()?).ok()
     }
 }
 
-/// Where a counter that began in `first` can be, given that it has shown the turns to be at most `turns`.
-fn reached(first: &Scalar, stride: i32, turns: u32) -> Interval {
+/// Where a counter that began in `first` can be, given that it has shown the iterations to be at most `iterations`.
+fn reached(first: &Scalar, stride: i32, iterations: u32) -> Interval {
     let (first, everything) = (first.bounds(View::S64), View::S64.everything());
-    let furthest = i128::from(stride) * (i128::from(turns) + 1) - i128::from(stride.signum());
+    let furthest = i128::from(stride) * (i128::from(iterations) + 1) - i128::from(stride.signum());
     match stride {
         0.. => Interval::new(everything.min, first.min + furthest),
         _ => Interval::new(first.max + furthest, everything.max),

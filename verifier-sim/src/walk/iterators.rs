@@ -89,7 +89,7 @@ impl Walk<'_> {
         if self.iterator_at(location).is_some_and(|iterator| iterator.region == ACTIVE) {
             let mut iteration = self.state.clone();
             self.widen(&mut iteration);
-            iteration.turns += 1;
+            iteration.iterations += 1;
             iteration.clobber_arguments(iteration.slot);
             iteration.write(Reg::R0, iteration.fresh(Value::Pointer(Pointer::to(Region::IteratorValue))));
             iteration.slot.0 += 1;

@@ -15,7 +15,7 @@ use crate::{Cause, Reason, Refusal};
 
 /// A loop that went round this often is blamed in preference to those inside it.
 const MANY_TURNS: u32 = 64;
-/// With fewer turns than this, no loop is blamed.
+/// With fewer iterations than this, no loop is blamed.
 const SOME_TURNS: u32 = 8;
 /// If the walk is this many times as long as its last path, the number of paths is to blame, and not their length.
 const MANY_PATHS: u32 = 10;

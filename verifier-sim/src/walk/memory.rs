@@ -12,6 +12,7 @@ use crate::value::Reach;
 use crate::{Cause, Pointer, Reason, Refusal, Region, Scalar, Value};
 
 const SPIN_LOCK_SIZE: i64 = 4;
+const TIMER_SIZE: i64 = 16;
 
 /// Some bytes, at a distance from where a register points.
 #[derive(Clone, Copy)]
@@ -260,11 +261,15 @@ impl<'a> Walk<'a> {
             return Err(self.refuse(Reason::ProtectedMap { map: map.name.clone(), write: is_read_only }));
         }
         self.check_within(span, map.value_size)?;
-        match map.spin_lock.map(i64::from) {
-            Some(lock) if span.start() < lock + SPIN_LOCK_SIZE && lock < span.end() => {
-                Err(self.refuse(Reason::SpinLock("a spin lock may be accessed only by its helpers")))
-            }
-            _ => Ok(()),
+        let overlaps = |field: Option<u32>, size: i64| {
+            field.map(i64::from).is_some_and(|start| span.start() < start + size && start < span.end())
+        };
+        if overlaps(map.spin_lock, SPIN_LOCK_SIZE) {
+            Err(self.refuse(Reason::SpinLock("a spin lock may be accessed only by its helpers")))
+        } else if overlaps(map.timer, TIMER_SIZE) {
+            Err(self.refuse(Reason::TimerAccess))
+        } else {
+            Ok(())
         }
     }
 

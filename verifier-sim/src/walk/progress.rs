@@ -1,4 +1,4 @@
-//! How far a value gets in the turns of a loop.
+//! How far a value gets in the iterations of a loop.
 
 use xdpfit_bpf::{AluOp, Width};
 
@@ -13,12 +13,12 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    /// `stride * k + addend`, for each `k` from 1 to `turns`.
-    pub(super) fn new(stride: i32, turns: u32, addend: i32) -> Option<Self> {
-        let least = if stride > 0 { stride } else { stride.checked_mul(turns.try_into().ok()?)? };
-        let more_turns = Scalar::between(View::U64, Interval::new(0, turns - 1));
+    /// `stride * k + addend`, for each `k` from 1 to `iterations`.
+    pub(super) fn new(stride: i32, iterations: u32, addend: i32) -> Option<Self> {
+        let least = if stride > 0 { stride } else { stride.checked_mul(iterations.try_into().ok()?)? };
+        let more_iterations = Scalar::between(View::U64, Interval::new(0, iterations - 1));
         let step = Scalar::constant(stride.unsigned_abs().into());
-        let more = more_turns.apply(AluOp::Mul, Width::W64, &step, Kernel::Latest)?;
+        let more = more_iterations.apply(AluOp::Mul, Width::W64, &step, Kernel::Latest)?;
         Some(Self { least: least.checked_add(addend)?, more })
     }
 
@@ -29,7 +29,7 @@ impl Progress {
     /// Where a pointer gets to from `first`. On the path at hand it is `now`.
     pub(super) fn of_pointer(&self, first: &Pointer, now: &Pointer) -> Option<Pointer> {
         let (offset, variable) = (first.offset.checked_add(self.least)?, sum(&first.variable, &self.more)?);
-        // Both what was checked before the loop and what the last turn checked still hold.
+        // Both what was checked before the loop and what the last iteration checked still hold.
         let from_first = first.reach.less(self.more.smax());
         let from_now = now.reach.less(i64::from(now.offset) - i64::from(offset));
         [offset.into(), self.more.smax(), variable.smin(), variable.smax()]

@@ -10,12 +10,13 @@ use super::Walk;
 use super::covers::{Tolerance, covers};
 use super::history::CheckpointId;
 use super::state::State;
-use crate::Refusal;
+use crate::paths::Recorder;
 use crate::structure::{calls_back, iterates, jump_target};
+use crate::{Refusal, Step};
 
 /// The progress, in jumps and steps, that earns a new checkpoint.
 const SPACING: (u32, u32) = (2, 8);
-/// Inside a loop either of these is needed as well, since earlier turns seldom cover later ones.
+/// Inside a loop either of these is needed as well, since earlier iterations seldom cover later ones.
 const SPACING_IN_LOOP: (u32, u32) = (20, 100);
 /// A segment with more instructions to remember ends at the next chance.
 const REMEMBERED_LIMIT: u32 = 40;
@@ -70,6 +71,8 @@ impl Point {
 struct Kept {
     checkpoint: CheckpointId,
     state: Box<State>,
+    /// The step that began with it, if steps are recorded.
+    step: Option<Step>,
     hits: u32,
     misses: u32,
 }
@@ -92,8 +95,8 @@ impl Walk<'_> {
         let (state, history) = (&mut self.state, &mut self.history);
         let (jumps, steps) = (self.jumps - self.kept.progress.0, self.facts.steps - self.kept.progress.1);
         let Point { iterates, is_head, .. } = self.points[state.slot.index()];
-        let is_turning_point = iterates || is_head;
-        let forced = is_turning_point || state.segment.remembered > REMEMBERED_LIMIT;
+        let starts_iteration = iterates || is_head;
+        let forced = starts_iteration || state.segment.remembered > REMEMBERED_LIMIT;
         let mut keep = forced || jumps >= SPACING.0 && steps >= SPACING.1;
         let keep_in_loop = forced || jumps >= SPACING_IN_LOOP.0 || steps >= SPACING_IN_LOOP.1;
 
@@ -102,10 +105,10 @@ impl Walk<'_> {
         for index in (0..list.len()).rev() {
             let old = &mut list[index];
             let is_open = history.is_open(old.checkpoint);
-            let has_turned = old.state.turns != state.turns;
+            let has_iterated = old.state.iterations != state.iterations;
             let is_covered = if is_open {
                 let is_same_run = state.run.is_some() && old.state.run == state.run;
-                (iterates || is_same_run) && has_turned && covers(&old.state, state, Tolerance::Narrower)
+                (iterates || is_same_run) && has_iterated && covers(&old.state, state, Tolerance::Narrower)
             } else if history.awaited_by(old.checkpoint).is_some() {
                 covers(&old.state, state, Tolerance::Narrower)
             } else {
@@ -113,39 +116,43 @@ impl Walk<'_> {
             };
             if is_covered {
                 old.hits += 1;
+                if let Some((recorder, step)) = self.recorder.as_mut().zip(old.step) {
+                    recorder.join(state.last_step, step);
+                }
                 history.prune(state, old.checkpoint);
                 return Ok(true);
             }
-            if is_open && !has_turned && covers(&old.state, state, Tolerance::Equal) {
+            if is_open && !has_iterated && covers(&old.state, state, Tolerance::Equal) {
                 return Err(self.trails.infinite_loop(self.program, old.state.trail, state));
             }
             keep &= !is_open || keep_in_loop;
             old.misses += u32::from(keep);
             if old.misses
-                > (old.hits + 1) * if is_open && is_turning_point { PATIENCE_IN_LOOP } else { PATIENCE }
+                > (old.hits + 1) * if is_open && starts_iteration { PATIENCE_IN_LOOP } else { PATIENCE }
             {
                 list.remove(index);
             }
         }
         if keep {
             let checkpoint = history.checkpoint(state);
-            let kept = Kept { checkpoint, state: state.clone(), hits: 0, misses: 0 };
+            let step = self.recorder.as_ref().map(Recorder::upcoming);
+            let kept = Kept { checkpoint, state: state.clone(), step, hits: 0, misses: 0 };
             self.kept.lists.entry(key(state)).or_default().push(kept);
             self.kept.progress = (self.jumps, self.facts.steps);
         }
         Ok(false)
     }
 
-    /// Forgets the numbers of `next` that changed since the last turn at its instruction and have not
-    /// mattered so far, in the hope that the turn after is covered by this one.
+    /// Forgets the numbers of `next` that changed since the last iteration at its instruction and have not
+    /// mattered so far, in the hope that the iteration after is covered by this one.
     pub(super) fn widen(&self, next: &mut State) {
-        let is_earlier_turn = |old: &&Kept| {
+        let is_earlier_iteration = |old: &&Kept| {
             self.history.is_open(old.checkpoint)
-                && old.state.turns != next.turns
+                && old.state.iterations != next.iterations
                 && old.state.frame().context == next.frame().context
         };
         let list = self.kept.lists.get(&key(next));
-        let Some(old) = list.and_then(|list| list.iter().rev().find(is_earlier_turn)) else { return };
+        let Some(old) = list.and_then(|list| list.iter().rev().find(is_earlier_iteration)) else { return };
         let changed = next.find(|location, cell| {
             let before = old.state.cell(location).and_then(|cell| cell.value.scalar());
             before.zip(cell.value.scalar()).is_some_and(|(before, now)| before != now)

@@ -8,13 +8,13 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 use xdpfit_bpf::{Reg, Slot, Width};
 
-use super::history::{CheckpointId, Source};
+use super::history::{CheckpointId, Provenance};
 use super::induction::RunId;
 use super::loops::Trail;
 use super::stack::Stack;
 use super::ties::Tie;
 use crate::location::{InFrame, Location, Locations};
-use crate::{Cause, Context, Pointer, Region, Scalar, Value};
+use crate::{Cause, Context, Pointer, Region, Scalar, Step, Value};
 
 /// A value, with what the walk knows of its past.
 #[derive(Clone, Copy, Debug)]
@@ -22,10 +22,10 @@ pub(super) struct Cell {
     pub(super) value: Value,
     /// For a number, the other cells that a comparison of it says something about.
     pub(super) link: Option<Link>,
-    /// How it relates to the start of this turn of a loop.
+    /// How it relates to the start of this iteration of a loop.
     pub(super) tie: Option<Tie>,
     /// For a number, what it was computed from.
-    pub(super) source: Source,
+    pub(super) source: Provenance,
     /// The 32-bit instruction that wrote this register.
     pub(super) narrow_definition: Option<Slot>,
     /// What to point at if a use of the value is refused.
@@ -33,7 +33,7 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    pub(super) fn new(value: Value, source: Source) -> Self {
+    pub(super) fn new(value: Value, source: Provenance) -> Self {
         Self { value, link: None, tie: None, source, narrow_definition: None, cause: None }
     }
 }
@@ -79,12 +79,14 @@ pub(super) struct State {
     /// The region and id of the map value whose spin lock is held.
     pub(super) lock: Option<(Region, u32)>,
     /// How often the path has gone round a loop that is known to end: one that the kernel bounds, or a run.
-    pub(super) turns: u32,
+    pub(super) iterations: u32,
     /// The loop that the path entered last, if loops are summarized.
     pub(super) run: Option<RunId>,
     pub(super) trail: Trail,
     /// The steps of this path alone.
     pub(super) length: u32,
+    /// The latest of them, if they are recorded.
+    pub(super) last_step: Option<Step>,
     /// The latest comparison with the packet that proved nothing because a pointer had been lost.
     pub(super) spoiled_check: Option<(Slot, Cause)>,
     pub(super) segment: Segment,
@@ -95,7 +97,7 @@ pub(super) struct State {
 pub(super) struct Segment {
     pub(super) parent: Option<CheckpointId>,
     /// The source of a number that depends on nothing. Any older source belongs to an earlier segment.
-    pub(super) start: Source,
+    pub(super) start: Provenance,
     pub(super) written: Locations,
     /// How many instructions Linux would have had to remember. It starts a new segment when they are many.
     pub(super) remembered: u32,
@@ -110,10 +112,11 @@ impl State {
             frames: SmallVec::new(),
             references: SmallVec::new(),
             lock: None,
-            turns: 0,
+            iterations: 0,
             run: None,
             trail: Trail::default(),
             length: 0,
+            last_step: None,
             spoiled_check: None,
             segment,
         };

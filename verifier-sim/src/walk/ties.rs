@@ -1,4 +1,4 @@
-//! Exact relations between a value and one that the current turn of a loop began with.
+//! Exact relations between a value and one that the current iteration of a loop began with.
 //!
 //! They are what shows that a counter steps by the same amount on every path through the loop. See
 //! [`induction`](super::induction).
@@ -11,12 +11,12 @@ use crate::location::Location;
 use crate::scalar::View;
 use crate::{Scalar, Value};
 
-/// Says that a value is `(x + addend) << shift`, where `x` was at `origin` when this turn of `run` began.
+/// Says that a value is `(x + addend) << shift`, where `x` was at `origin` when this iteration of `run` began.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Tie {
     pub(super) run: RunId,
     pub(super) origin: Location,
-    /// Whether the run began with a constant there. If the value steps, Linux knows it exactly on each turn.
+    /// Whether the run began with a constant there. If the value steps, Linux knows it exactly on each iteration.
     pub(super) from_constant: bool,
     pub(super) addend: i32,
     /// Compilers zero-extend a counter by shifting it left and back.

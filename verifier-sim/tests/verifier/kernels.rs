@@ -102,3 +102,15 @@ pub(crate) fn running() -> Option<Kernel> {
     }
     kernel
 }
+
+#[test]
+fn timers_get_the_running_kernels_verdict() {
+    if skip::without_tool(crate::advice::CLANG) || skip::without_root() {
+        return;
+    }
+    for program in crate::advice::compile("timers", "v3", []) {
+        let (ours, is_good) = (verify(&program, &old()).map(drop), !program.name.starts_with("bad"));
+        assert_eq!(ours.is_ok(), is_good, "{}: {ours:?}", program.name);
+        assert_eq!(TestRun::load(&program).is_ok(), is_good, "{}", program.name);
+    }
+}

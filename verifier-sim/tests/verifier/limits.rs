@@ -11,7 +11,8 @@ fn steps(text: &str) -> Result<u32, Reason> {
 
 #[test]
 fn the_step_limit_is_exact() {
-    let count_to = |turns| steps(&format!("r0 = 0 \n again: r0 += 1 \n if r0 < {turns} goto again \n exit"));
+    let count_to =
+        |iterations| steps(&format!("r0 = 0 \n again: r0 += 1 \n if r0 < {iterations} goto again \n exit"));
     assert_eq!(count_to(499_999), Ok(STEP_LIMIT));
     assert_eq!(count_to(500_000), Err(Reason::UnboundedLoop { turns: 499_999, limit: Limit::Steps }));
 }

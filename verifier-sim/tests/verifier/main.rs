@@ -1,5 +1,6 @@
 //! The verifier against its judges: two kernels for verdicts, and the interpreter for facts and marks.
 
+mod advice;
 mod cases;
 mod execution;
 mod kernels;

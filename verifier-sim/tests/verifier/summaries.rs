@@ -1,4 +1,4 @@
-//! Summarizing a loop against walking each of its turns.
+//! Summarizing a loop against walking each of its iterations.
 //!
 //! The generated loops are only just safe or only just not, in all the shapes that compilers give a counter.
 
@@ -151,13 +151,13 @@ fn looping_case(seed: u64) -> Case {
     text.parse().unwrap_or_else(|error| panic!("{error}\n{text}"))
 }
 
-fn turn_by_turn() -> Options {
+fn iteration_by_iteration() -> Options {
     let mut options = Options::default();
     options.summarize_loops = false;
     options
 }
 
-/// Whether `summary` admits everything that the walk of every turn has met.
+/// Whether `summary` admits everything that the walk of every iteration has met.
 fn admits(program: &Program, summary: &Facts, exact: &Facts) -> bool {
     program.code.iter().all(|(slot, insn)| {
         let Some(exact) = exact.joined(slot) else { return true };
@@ -191,7 +191,7 @@ fn is_summarized(label: &str, case: &Case) -> bool {
             run_poisoned(case, &summary, |slot| marks.contains(slot))?.check(&case.interpret(Room::KERNEL)?)
         })
         .unwrap_or_else(|error| panic!("{label}: {error}\n{program}"));
-    match verify(program, &turn_by_turn()) {
+    match verify(program, &iteration_by_iteration()) {
         Ok(exact) => {
             assert!(admits(program, &summary, &exact), "{label}\n{program}");
             summary.steps() < exact.steps()
@@ -205,7 +205,7 @@ fn is_summarized(label: &str, case: &Case) -> bool {
 }
 
 #[test]
-fn a_summary_accepts_only_what_every_turn_allows() {
+fn a_summary_accepts_only_what_every_iteration_allows() {
     let mut summarized = 0;
     for seed in 0..SEEDS {
         let case = looping_case(seed);
@@ -225,7 +225,7 @@ fn real_loops_take_a_tenth_of_the_steps() {
                 None => corpus::get(&label).program(),
             };
             let [summary, exact] =
-                [Options::default(), turn_by_turn()].map(|how| verify(&program, &how).unwrap());
+                [Options::default(), iteration_by_iteration()].map(|how| verify(&program, &how).unwrap());
             assert!(summary.steps() * 10 < exact.steps(), "{label}: {}", summary.steps());
             assert!(admits(&program, &summary, &exact), "{label}");
         }
@@ -234,8 +234,10 @@ fn real_loops_take_a_tenth_of_the_steps() {
 
 #[test]
 fn a_summary_does_not_lift_the_limits() {
-    let refusal = |turn: &str, turns: u32| {
-        let text = format!("r6 = 0 \n again: {turn} \n r6 += 1 \n if r6 < {turns} goto again \n done: exit");
+    let refusal = |iteration: &str, iterations: u32| {
+        let text = format!(
+            "r6 = 0 \n again: {iteration} \n r6 += 1 \n if r6 < {iterations} goto again \n done: exit"
+        );
         match verify(&text.parse().unwrap(), &Options::default()).map_err(|refusal| refusal.reason) {
             Err(Reason::UnboundedLoop { limit, .. }) => Some(limit),
             _ => None,
