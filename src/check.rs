@@ -58,7 +58,9 @@ pub fn check_programs<'a>(programs: &'a [Program], options: &Options) -> Vec<Che
 impl<'a> Checked<'a> {
     pub(crate) fn new(program: &'a Program, assessment: Assessment) -> Self {
         let mut surprises = surprises(program);
-        surprises.retain(|finding| finding.rule != Rule::NewerKernelRefuses || assessment.refusal.is_none());
+        // A refusal says these things itself.
+        let is_repeated = |rule| matches!(rule, Rule::NewerKernelRefuses | Rule::Unoptimized);
+        surprises.retain(|finding| assessment.refusal.is_none() || !is_repeated(finding.rule));
         Self { program, assessment, surprises }
     }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Serialize;
 use xdpfit_driver_model::Rule;
 use xdpfit_nfp::Profile;
@@ -15,17 +15,20 @@ use crate::cli::common::options::{Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::Status;
 use crate::cli::common::terminal::{self, safe};
+use crate::cli::opt::PortOptions;
 use crate::cli::report::annotations;
 use crate::cli::report::batch::{Batch, Input, Unreadable};
 use crate::cli::report::budget::BudgetOptions;
 use crate::cli::report::kernel::KernelOption;
 use crate::cli::report::problem::{Kind, Problem};
 use crate::cli::report::subject::Subject;
-use crate::cli::report::table::{Column, Table, figure, percent};
+use crate::cli::report::table::{Column, Table, figure, markdown, percent};
+use crate::opt::{self, Preview};
 
 const EXAMPLES: &str = "\
 Examples:
   xdpfit check prog.o                                   The driver's verdict, size and every blocker
+  xdpfit check prog.o --port                            The same for what `xdpfit opt --port` makes of it
   xdpfit check build/ --target corenic                  Every object in a folder, on the open firmware
   xdpfit check build/ --save-baseline sizes.json        Record today's sizes
   xdpfit check build/ --baseline sizes.json --tolerance 2 --format github";
@@ -45,6 +48,8 @@ pub(crate) struct Args {
     target: Target,
     #[command(flatten)]
     kernel: KernelOption,
+    #[command(flatten)]
+    ports: PortOptions,
     #[command(flatten)]
     budget: BudgetOptions,
 }
@@ -71,8 +76,16 @@ struct Checked {
     maps: u32,
     map_entries: u64,
     max_mtu: Option<u32>,
+    way_in: Option<WayIn>,
     #[serde(skip)]
     kernel: Kernel,
+}
+
+/// The mildest command after which a refused program works, and the driver's words then.
+#[derive(Serialize)]
+struct WayIn {
+    command: &'static str,
+    driver_insns: u32,
 }
 
 #[derive(Serialize)]
@@ -95,7 +108,9 @@ struct Document<'a> {
 pub(crate) fn main(args: Args) -> Result<Status> {
     let (profile, budget) = (args.target.profile()?, args.budget.read()?);
     let options = Options { profile: profile.clone(), kernel: args.kernel.kernel };
-    let mut batch = Batch::run(&args.files, &args.selection, |input| Checked::all(input, &options));
+    let rewriting = args.ports.options(profile.clone());
+    let mut batch =
+        Batch::try_run(&args.files, &args.selection, |input| Checked::all(input, &options, &rewriting));
     budget.enforce(batch.results.iter_mut().map(|checked| &mut checked.subject).collect());
 
     let subjects = Vec::from_iter(batch.results.iter().map(|checked| &checked.subject));
@@ -115,6 +130,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         }
         Format::Markdown => {
             writeln!(out, "{}", table(programs, &profile).markdown())?;
+            ways_in(programs, markdown).try_for_each(|line| writeln!(out, "\n{line}"))?;
             annotations::markdown_sections(&mut out, &subjects, errors)?;
         }
         Format::Sarif => print_json(&annotations::sarif(&subjects, errors))?,
@@ -126,23 +142,40 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 impl Checked {
-    fn all(input: &Input<'_>, options: &Options) -> Vec<Self> {
-        let checked = check::check_programs(input.programs, options);
+    fn all(input: &Input<'_>, options: &Options, rewriting: &opt::Options) -> Result<Vec<Self>> {
+        if rewriting.port {
+            let outcome = opt::optimize(input.object, rewriting).with_context(|| input.file.to_owned())?;
+            let ported = Vec::from_iter(outcome.optimized.programs.into_iter().map(|result| result.program));
+            let checked = check::check_programs(&ported, options);
+            return Ok(checked
+                .iter()
+                .map(|checked| Self::new(input.file, checked, &Preview::default()))
+                .collect());
+        }
+        let checked = check::check(input.object, options);
         let assessments = Vec::from_iter(checked.iter().map(|checked| checked.assessment.clone()));
-        let problems = Problem::of_each(input, &options.profile, &assessments);
-        checked
+        let needs_rewrite = assessments.iter().any(|assessment| !assessment.works());
+        // An object that cannot be edited has no remedy.
+        let previews =
+            needs_rewrite.then(|| opt::preview(input.object, &assessments, rewriting).ok()).flatten();
+        let previews = previews.unwrap_or_else(|| vec![Preview::default(); checked.len()]);
+        Ok(checked
             .iter()
-            .zip(problems)
-            .map(|(checked, problems)| Self::new(input.file, checked, problems))
-            .collect()
+            .zip(&previews)
+            .map(|(checked, preview)| Self::new(input.file, checked, preview))
+            .collect())
     }
 
-    fn new(file: &str, checked: &check::Checked<'_>, problems: Vec<Problem>) -> Self {
+    fn new(file: &str, checked: &check::Checked<'_>, preview: &Preview) -> Self {
         let check::Checked { program, assessment, surprises } = checked;
         let mut subject = Subject::new(file, program, assessment);
-        subject.add(problems.into_iter().chain(Problem::of_surprises(file, program, surprises)));
+        subject.add(Problem::with_remedies(file, program, assessment, &preview.remedies));
+        subject.add(Problem::of_surprises(file, program, surprises));
         Self {
             subject,
+            way_in: preview
+                .way_in
+                .map(|way| WayIn { command: way.remedy.command(), driver_insns: way.words }),
             kernel: assessment.kernel,
             offloadable: assessment.offloadable(),
             kind: program.kind.to_string().to_lowercase(),
@@ -206,6 +239,15 @@ fn table(programs: &[Checked], profile: &Profile) -> Table {
     Table { columns, rows: programs.iter().map(row).collect() }
 }
 
+/// A sentence for each program that a rewrite would get onto the card.
+fn ways_in(programs: &[Checked], escape: fn(&str) -> String) -> impl Iterator<Item = String> {
+    programs.iter().filter_map(move |Checked { subject, way_in, .. }| {
+        let WayIn { command, driver_insns } = way_in.as_ref()?;
+        let (name, file) = (escape(&subject.name), escape(&subject.file));
+        Some(format!("After `{command}`, {name} of {file} offloads in {driver_insns} words."))
+    })
+}
+
 fn write_text(out: &mut impl Write, programs: &[Checked], profile: &Profile) -> Result<()> {
     let problems = || programs.iter().flat_map(|checked| checked.subject.problems());
     problems().for_each(|problem| terminal::show(&problem.rendered));
@@ -217,6 +259,7 @@ fn write_text(out: &mut impl Write, programs: &[Checked], profile: &Profile) -> 
     if !programs.is_empty() {
         writeln!(out, "{}", table(programs, profile).text())?;
     }
+    ways_in(programs, |text| safe(text).into_owned()).try_for_each(|line| writeln!(out, "{line}"))?;
     for Checked { subject, max_mtu, .. } in programs.iter().filter(|checked| checked.offloadable) {
         if let Some(mtu) = max_mtu {
             let (name, file) = (safe(&subject.name), safe(&subject.file));

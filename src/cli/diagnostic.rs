@@ -2,18 +2,22 @@
 //!
 //! Where the object has no source text, the instruction stands in for the line.
 
+mod user_lines;
+
 use std::io::{self, IsTerminal};
 use std::iter;
 use std::ops::Range;
 use std::path::Path;
 
 use annotate_snippets::{Annotation, AnnotationKind, Group, Renderer, Snippet};
-use xdpfit_bpf::{Program, Slot};
-use xdpfit_verifier_sim::Refusal;
+use xdpfit_bpf::{Program, Slot, SourceLine};
+use xdpfit_driver_model::Guide;
+use xdpfit_verifier_sim::{Refusal, advise};
 
 use crate::cli::common::status::Failure;
 use crate::cli::common::terminal::{self, safe};
 
+pub(crate) use self::user_lines::{Position, UserLines};
 pub(crate) use annotate_snippets::Level;
 
 /// One message. Its strings may hold anything: they are made safe as they are rendered.
@@ -32,34 +36,63 @@ pub(crate) struct Diagnostic {
 impl From<&Refusal> for Diagnostic {
     fn from(refusal: &Refusal) -> Self {
         let cause = refusal.cause.map(|(slot, cause)| (slot, cause.to_string()));
+        let code = refusal.reason.category().code();
+        let usual_fix = || Some(Guide::all().find(|guide| guide.code == code)?.fix.as_str());
         Self {
             level: Level::ERROR,
-            code: refusal.reason.category().code(),
+            code,
             message: refusal.reason.to_string(),
             labels: [(refusal.slot, String::new())].into_iter().chain(cause).collect(),
             notes: Vec::new(),
-            helps: refusal.hint().map(str::to_owned).into_iter().collect(),
+            helps: refusal.hint().or_else(usual_fix).map(str::to_owned).into_iter().collect(),
         }
     }
 }
 
 /// Shows why the verifier refused `program` of `file`, and gives the error that sums it up (status 1).
 pub(crate) fn refused(file: &Path, program: &Program, refusal: &Refusal) -> anyhow::Error {
-    terminal::show(Diagnostic::from(refusal).render(file, program));
+    terminal::show(Diagnostic::of_refusal(program, refusal).render(file, program));
     let outcome = if refusal.is_unsupported() { "cannot be verified" } else { "is refused by the verifier" };
     Failure(format!("{}: `{}` {outcome}", file.display(), program.name)).into()
 }
 
+/// The advice for each language that `program` may have been written in.
+pub(crate) fn for_language(program: &Program, c: Option<&str>, rust: Option<&str>) -> Vec<String> {
+    let source = program.lines.values().next().map_or("", |line| &line.file);
+    let languages =
+        [("C", c, source.ends_with(".rs")), ("Rust", rust, source.ends_with(".c") || source.ends_with(".h"))];
+    let fitting = languages.into_iter().filter(|&(_, _, is_other)| !is_other);
+    fitting.filter_map(|(language, advice, _)| Some(format!("in {language}: {}", advice?))).collect()
+}
+
 impl Diagnostic {
+    /// A refusal of `program`, with the check that did not count and the edit that helps, where those are known.
+    pub(crate) fn of_refusal(program: &Program, refusal: &Refusal) -> Self {
+        let mut diagnostic = Self::from(refusal);
+        if let Some(advice) = advise(program, refusal) {
+            let [c, rust] = [&advice.c, &advice.rust].map(|code| format!("`{code}`"));
+            diagnostic.labels.splice(1.., advice.labels);
+            diagnostic.notes.push(advice.why.to_owned());
+            diagnostic.helps =
+                [vec![advice.fix.to_owned()], for_language(program, Some(&c), Some(&rust))].concat();
+        }
+        diagnostic
+    }
+
     /// The text for standard error, in colour if that is a terminal.
     pub(crate) fn render(&self, file: &Path, program: &Program) -> String {
+        self.render_with(&UserLines::new(file, program))
+    }
+
+    /// The same, for one of many.
+    pub(crate) fn render_with(&self, lines: &UserLines<'_>) -> String {
+        let (file, program) = (lines.file.display(), lines.program);
         let kinds = [AnnotationKind::Primary].into_iter().chain(iter::repeat(AnnotationKind::Context));
         let labels =
             self.labels.iter().zip(kinds).map(|((slot, remark), kind)| Label { slot: *slot, remark, kind });
         let labels: Vec<_> = labels.collect();
-        let source: Option<Vec<_>> = labels.iter().map(|label| label.in_source(program)).collect();
+        let source: Option<Vec<_>> = labels.iter().map(|label| label.in_source(lines)).collect();
 
-        let file = file.display();
         let place = match labels.first().map(|label| label.slot) {
             None => format!("in `{}` of {file}", program.name),
             Some(slot) if source.is_some() => {
@@ -67,7 +100,9 @@ impl Diagnostic {
             }
             Some(slot) => format!("instruction {slot} of {file}, in `{}`", program.function_at(slot).name),
         };
-        let notes = [&place].into_iter().chain(&self.notes).map(|note| Level::NOTE.message(safe(note)));
+        let library = labels.first().and_then(|label| library_note(&lines.at(label.slot)?));
+        let notes =
+            library.iter().chain([&place]).chain(&self.notes).map(|note| Level::NOTE.message(safe(note)));
         let helps = self.helps.iter().map(|help| Level::HELP.message(safe_lines(help)));
         let title = self.level.clone().primary_title(safe(&self.message));
         let group = Group::with_title(if self.code.is_empty() { title } else { title.id(self.code) })
@@ -76,6 +111,17 @@ impl Diagnostic {
 
         renderer().render(&[group]) + "\n"
     }
+}
+
+fn library_note(position: &Position<'_>) -> Option<String> {
+    let SourceLine { file, line, text, .. } = position.library?;
+    let text = if text.trim().is_empty() { String::new() } else { format!(": {}", text.trim()) };
+    let doubt = if position.is_guess {
+        " (no DWARF says from which call, so the nearest line of yours is shown)"
+    } else {
+        ""
+    };
+    Some(format!("the code is a library's{doubt}, at {file}:{line}{text}"))
 }
 
 /// Draws in colour if standard error is a terminal.
@@ -96,13 +142,14 @@ impl<'a> Label<'a> {
     }
 
     /// The label on its source line, if the object says which that is.
-    fn in_source(&self, program: &'a Program) -> Option<Snippet<'a, Annotation<'a>>> {
-        let line = program.line_at(self.slot)?;
+    fn in_source(&self, lines: &UserLines<'_>) -> Option<Snippet<'a, Annotation<'a>>> {
+        let (line, program) = (lines.at(self.slot)?.line, lines.program);
         let (text, span) = match line.text.trim_end() {
             "" => highlight(&listing(program, self.slot), 0),
             text => highlight(text, line.column),
         };
-        let snippet = Snippet::source(text).path(safe(&line.file)).line_start(line.line as usize);
+        let snippet =
+            Snippet::source(text).path(safe(&line.file).into_owned()).line_start(line.line as usize);
         Some(snippet.annotation(self.annotation(span)))
     }
 }

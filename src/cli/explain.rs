@@ -36,7 +36,9 @@ pub(crate) struct Topic {
     pub(crate) fix: &'static str,
     c: Option<&'static str>,
     rust: Option<&'static str>,
-    /// The options of `check` under which the examples are refused and accepted.
+    /// The subcommand that gives the code.
+    command: &'static str,
+    /// The options under which the examples are refused and accepted.
     options: Vec<String>,
     refused: String,
     mended: String,
@@ -62,6 +64,7 @@ impl Topic {
             fix: &guide.fix,
             c: guide.c.as_deref(),
             rust: guide.rust.as_deref(),
+            command: "check",
             options: target.into_iter().chain(code_store).collect(),
             refused: guide.faulty_example(),
             mended: guide.mended_example(),
@@ -69,7 +72,7 @@ impl Topic {
     }
 
     /// A budget is a shorter code store, and is met in the same ways.
-    fn of_budgets() -> [Self; 2] {
+    fn of_budgets() -> [Self; 3] {
         let guide = Rule::CodeStore.guide();
         let over_limit = Self {
             code: budget::OVER_LIMIT,
@@ -86,7 +89,17 @@ impl Topic {
             options: vec!["--baseline=sizes.json".to_owned()],
             ..Self::from_guide(guide)
         };
-        [over_limit, grew]
+        let too_slow = Self {
+            code: budget::TOO_SLOW,
+            summary: "a program that carries fewer packets than `--min-rate`",
+            why: "The model of the card gives a lower rate than `xdpfit rate --min-rate` asks for: on the capture if \
+                  there is one, and otherwise for the slowest packet. Fewer words on that path mean fewer cycles.",
+            fix: "see the worst path's lines with `xdpfit rate`, and shorten it with `xdpfit opt`",
+            command: "rate",
+            options: ["--engines=1", "--min-rate=3.36M"].map(str::to_owned).into(),
+            ..Self::from_guide(guide)
+        };
+        [over_limit, grew, too_slow]
     }
 
     fn write(&self, out: &mut impl Write) -> Result<()> {
@@ -101,7 +114,8 @@ impl Topic {
             Some(Effect::Crash) => "Refused by `check`, as it crashes the kernel",
             _ => "Refused",
         };
-        let command = [&["xdpfit check example.bpf".to_owned()], &self.options[..]].concat().join(" ");
+        let command =
+            [&[format!("xdpfit {} example.bpf", self.command)], &self.options[..]].concat().join(" ");
         for (heading, example) in [(outcome, &self.refused), ("Fixed", &self.mended)] {
             writeln!(
                 out,

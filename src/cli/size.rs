@@ -11,8 +11,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
+use xdpfit_driver_model::assess_together;
 use xdpfit_loader::{Build, BuiltIn};
 use xdpfit_nfp::Profile;
+use xdpfit_offload::rewrite::Rewritten;
 
 use self::breakdown::By;
 use self::measure::Measured;
@@ -23,6 +25,7 @@ use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::annotations;
 use crate::cli::report::batch::{Batch, Unreadable};
 use crate::cli::report::budget::BudgetOptions;
+use crate::cli::report::kernel::KernelOption;
 use crate::cli::report::table::{Table, markdown};
 
 const EXAMPLES: &str = "\
@@ -45,6 +48,9 @@ pub(crate) struct Args {
     /// Show where the driver's words go
     #[arg(long, value_enum, ignore_case = true)]
     by: Option<By>,
+    /// Leave out the size after `xdpfit opt`, which takes the longest to find
+    #[arg(long)]
+    no_opt: bool,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
@@ -55,6 +61,8 @@ pub(crate) struct Args {
     selection: Selection,
     #[command(flatten)]
     target: Target,
+    #[command(flatten)]
+    kernel: KernelOption,
     #[command(flatten)]
     budget: BudgetOptions,
 }
@@ -91,10 +99,17 @@ struct Document<'a> {
 pub(crate) fn main(args: Args) -> Result<Status> {
     let (profile, budget) = (args.target.profile()?, args.budget.read()?);
     let by = args.by.or((args.format == Format::Html).then_some(By::Line));
+    let shows_opt =
+        !args.no_opt && args.old.is_empty() && !matches!(args.format, Format::Sarif | Format::Github);
     let measure_all = |paths: &[PathBuf], needs_driver: bool| {
         Batch::run(paths, &args.selection, |input| {
-            let measure = |program| Measured::new(input.file, program, &profile, by, needs_driver);
-            input.programs.iter().map(measure).collect()
+            let assessments = assess_together(input.programs, &profile, args.kernel.kernel);
+            let optimized = if shows_opt { input.optimized(&profile) } else { vec![None; assessments.len()] };
+            let measure = |((program, assessment), optimized): (_, Option<Rewritten>)| Measured {
+                opt_insns: optimized.and_then(|optimized| Some(optimized.after.image_size()?.words)),
+                ..Measured::new(input.file, program, &assessment, &profile, by, needs_driver)
+            };
+            input.programs.iter().zip(assessments).zip(optimized).map(measure).collect()
         })
     };
 

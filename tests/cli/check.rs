@@ -76,7 +76,7 @@ fn every_blocker_is_reported_at_its_source_line() {
 }
 
 #[test]
-fn a_blocker_says_which_rewrite_would_mend_it() {
+fn a_blocker_says_which_rewrite_would_fix_it() {
     let remedies = |file: PathBuf, options: &[&str]| {
         let mut command = std::process::Command::new(crate::support::BINARY);
         command.args(["check", "--format", "json"]).arg(file).args(options);
@@ -84,8 +84,9 @@ fn a_blocker_says_which_rewrite_would_mend_it() {
         column(&document["programs"][0]["diagnostics"], "mended_by")
     };
     let (plain, port) = ("xdpfit opt", "xdpfit opt --port");
-    // The time stamp is no counter, so neither its store nor its map can be ported.
-    assert_eq!(remedies(fixture("blockers.o"), &[]), json!([plain, null, null, null, null, null, null]));
+    // A remainder, then the clock.
+    let blockers = remedies(fixture("blockers.o"), &[]);
+    assert_eq!(json!([blockers[0], blockers[2]]), json!([plain, "xdpfit opt --port --approximate"]));
     let ported = remedies(root().join("tests/cli/opt/port.o"), &[]);
     assert_eq!(ported, json!(vec![port; 8]));
     assert_eq!(remedies(object("syn_cookie.v3"), &[]), json!([plain]));
@@ -281,7 +282,7 @@ fn names_stay_text_in_every_format() {
 }
 
 #[test]
-fn explain_prints_examples_that_check_judges_as_it_says() {
+fn explain_prints_examples_that_check_treats_as_it_says() {
     let list = xdpfit!("explain").with_status(0).stdout;
     assert!(list.starts_with("E0001  ") && list.contains("\nE0802  "), "{list}");
     let text = xdpfit!("explain", "e0101").with_status(0).stdout;
@@ -303,7 +304,9 @@ fn explain_prints_examples_that_check_judges_as_it_says() {
         ]))
     };
     for topic in xdpfit!("explain", "--format", "json").json()["codes"].as_array().unwrap() {
-        let Some(option) = topic["options"][0].as_str() else { continue };
+        let Some(option) = topic["options"][0].as_str().filter(|_| topic["command"] == "check") else {
+            continue;
+        };
         check(&topic["mended"], "--save-baseline=sizes.json").with_status(0);
         check(&topic["mended"], option).with_status(0);
         check(&topic["refused"], option).fails(1, topic["code"].as_str().unwrap());
@@ -391,4 +394,64 @@ fn a_program_that_is_now_refused_keeps_its_baseline() {
     let saved = fs::read_to_string(&baseline).unwrap();
     save("r0 = 7\nr0 %= 5\nexit").with_status(1);
     assert_eq!(fs::read_to_string(&baseline).unwrap(), saved);
+}
+
+#[test]
+fn an_error_in_a_library_is_shown_at_the_users_own_call() {
+    let program =
+        &xdpfit!("check", fixture("library.o"), "--format", "json").with_status(1).json()["programs"][0];
+    let problems = &program["diagnostics"];
+    assert_eq!(column(problems, "line"), json!([20, 23]));
+    assert_eq!(column(&column(problems, "library"), "line"), json!([12, 12]));
+    xdpfit!("check", fixture("library.o")).fails(1, "library.c:20").fails(1, "/usr/include/clock.h:12");
+
+    // The built-in programs have no DWARF.
+    let program = &xdpfit!("check", "filter_log", "--format", "json").json()["programs"][0];
+    let files = column(&program["diagnostics"], "file");
+    assert!(
+        files.as_array().unwrap().iter().filter_map(Value::as_str).any(|file| file.ends_with("/log.rs")),
+        "{files}"
+    );
+}
+
+#[test]
+fn a_check_that_did_not_count_is_shown_with_the_edit_for_each_language() {
+    let text = "r2 = *(u32 *)(r1 + 4)\nr1 = *(u32 *)(r1 + 0)\nr2 -= r1\nr0 = 2\nif r2 < 14 goto +1\nr0 = *(u8 *)(r1 + 0)\nexit";
+    xdpfit!("check", Scratch::new().file("length.bpf", text))
+        .fails(1, "this check compares numbers")
+        .fails(1, "in C: `void *p = address;")
+        .fails(1, "in Rust: `let p =");
+}
+
+#[test]
+fn every_code_has_a_help_line() {
+    let scratch = Scratch::new();
+    for topic in xdpfit!("explain", "--format", "json").json()["codes"].as_array().unwrap() {
+        // Those of `E0011` and `E0012` take a million steps for each kernel.
+        if topic["options"] == json!([]) && topic["code"] != "E0011" && topic["code"] != "E0012" {
+            scratch.file(
+                &format!("{}.bpf", topic["code"].as_str().unwrap()),
+                topic["refused"].as_str().unwrap(),
+            );
+        }
+    }
+    let mut command = std::process::Command::new(crate::support::BINARY);
+    command.args(["check", "--format", "json"]).args(xdpfit_testkit::files_in(scratch.folder(), "bpf"));
+    for program in crate::support::Finished::of(&mut command).json()["programs"].as_array().unwrap() {
+        let problems =
+            ["diagnostics", "warnings"].map(|field| program[field].as_array().unwrap().clone()).concat();
+        assert!(
+            !problems.is_empty() && problems.iter().all(|problem| problem["help"] != json!([])),
+            "{program}"
+        );
+    }
+}
+
+#[test]
+fn it_says_which_flags_get_a_program_in_and_takes_them_itself() {
+    let file = root().join("tests/cli/opt/port.o");
+    let way_in = &xdpfit!("check", file, "--format", "json").with_status(1).json()["programs"][0]["way_in"];
+    let ported = &xdpfit!("check", file, "--port", "--format", "json").with_status(0).json()["programs"][0];
+    assert_eq!(*way_in, json!({"command": "xdpfit opt --port", "driver_insns": ported["driver_insns"]}));
+    assert!(xdpfit!("check", file).stdout.contains("After `xdpfit opt --port`"));
 }

@@ -35,6 +35,10 @@ fn its_figures_are_those_of_the_driver_and_of_jit() {
         &xdpfit!("size", entry.object_path(), "--format", "json").with_status(0).json()["programs"][0];
     assert_eq!(program["driver_insns"], entry.driver().nfp_insns);
     assert_eq!(program["driver_insns_zext_all"], entry.driver_zext_all().nfp_insns);
+    let scratch = Scratch::new();
+    xdpfit!("opt", entry.object_path(), "-o", scratch.path("out.o")).with_status(0);
+    let optimized = xdpfit!("check", scratch.path("out.o"), "--format", "json").json();
+    assert_eq!(program["opt_insns"], optimized["programs"][0]["driver_insns"]);
     let words = |output: crate::support::Finished| output.json()["programs"][0]["nfp_insns"].clone();
     assert_eq!(program["nfp_insns"], words(xdpfit!("jit", entry.object_path(), "--format", "json")));
     assert_eq!(
@@ -126,9 +130,17 @@ fn the_page_stands_alone_and_keeps_source_as_text() {
     xdpfit!("size", file, object("syn_cookie.v3"), "--format", "html", "-o", page).with_status(0);
     let page = fs::read_to_string(page).unwrap();
     assert!(
-        ["&lt;script src", "&lt;img&gt;", "<svg", r#"class="over""#, "2773 (108%)", "--cost: 0.75"]
-            .iter()
-            .all(|part| page.contains(part))
+        [
+            "&lt;script src",
+            "&lt;img&gt;",
+            "<svg",
+            r#"<rect class="opt""#,
+            r#"class="over""#,
+            "2773 (108%)",
+            "--cost: 0.75"
+        ]
+        .iter()
+        .all(|part| page.contains(part))
     );
     assert!(["<script", "<img", "<link", "://"].iter().all(|part| !page.contains(part)));
 }

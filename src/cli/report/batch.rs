@@ -2,7 +2,6 @@
 //!
 //! Each worker holds one file at a time and keeps only its result, so memory does not grow with the files.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -12,11 +11,14 @@ use indicatif::ProgressBar;
 use rayon::prelude::*;
 use serde::Serialize;
 use walkdir::WalkDir;
-use xdpfit_bpf::{MapId, Object, ObjectEditor, ObjectError, Program};
+use xdpfit_bpf::{Object, ObjectError, Program};
+use xdpfit_nfp::Profile;
 
+use crate::ObjectFile;
 use crate::cli::common::options::Selection;
 use crate::cli::common::status::{self, Status};
 use crate::cli::common::{input, terminal};
+use crate::opt::{self, Rewritten};
 
 /// A file that could not be read.
 #[derive(Serialize)]
@@ -28,16 +30,18 @@ pub(crate) struct Unreadable {
 /// A file, and the programs that were chosen in it.
 pub(crate) struct Input<'a> {
     pub(crate) file: &'a str,
+    pub(crate) object: &'a ObjectFile,
     pub(crate) bytes: &'a [u8],
     pub(crate) programs: &'a [Program],
 }
 
 impl Input<'_> {
-    /// The maps that the file's other code uses.
-    pub(crate) fn foreign_maps(&self) -> Result<BTreeSet<MapId>, ObjectError> {
-        match Object::is_elf(self.bytes) {
-            true => ObjectEditor::new(self.bytes)?.maps_used_outside(self.programs),
-            false => Ok(BTreeSet::new()),
+    /// What plain `xdpfit opt` makes of each program, unless it gives up on the file.
+    pub(crate) fn optimized(&self, profile: &Profile) -> Vec<Option<Rewritten>> {
+        let options = opt::Options { profile: profile.clone(), ..opt::Options::default() };
+        match opt::optimize(self.object, &options) {
+            Ok(outcome) => outcome.optimized.programs.into_iter().map(Some).collect(),
+            Err(_) => vec![None; self.programs.len()],
         }
     }
 }
@@ -49,7 +53,7 @@ pub(crate) struct Batch<T> {
     pub(crate) unreadable: Vec<Unreadable>,
 }
 
-enum Source {
+enum Candidate {
     Named(PathBuf),
     /// Found in the folder that is the argument with this index. It may hold nothing of interest.
     Found(PathBuf, usize),
@@ -63,32 +67,47 @@ impl<T: Send> Batch<T> {
         selection: &Selection,
         examine: impl Fn(&Input<'_>) -> Vec<T> + Sync,
     ) -> Self {
-        let sources =
+        Self::try_run(paths, selection, |input| Ok(examine(input)))
+    }
+
+    /// The same. A file that `examine` fails on counts as unreadable.
+    pub(crate) fn try_run(
+        paths: &[PathBuf],
+        selection: &Selection,
+        examine: impl Fn(&Input<'_>) -> Result<Vec<T>> + Sync,
+    ) -> Self {
+        let candidates =
             Vec::from_iter(paths.iter().enumerate().flat_map(|(index, path)| list(path, index, selection)));
-        let progress = match sources.len() {
+        let progress = match candidates.len() {
             ..=1 => ProgressBar::hidden(),
             count => terminal::progress_bar(count as u64, "{pos}/{len} files"),
         };
-        let examine_file = |source: &Source| {
-            let file = source.path().display().to_string();
-            let results = source
-                .read(selection)
-                .map(|(bytes, programs)| examine(&Input { file: &file, bytes: &bytes, programs: &programs }));
+        let examine_file = |candidate: &Candidate| {
+            let file = candidate.path().display().to_string();
+            let results = candidate.read(selection).and_then(|object| match &object {
+                Some(object) => examine(&Input {
+                    file: &file,
+                    object,
+                    bytes: object.bytes(),
+                    programs: object.programs(),
+                }),
+                None => Ok(Vec::new()),
+            });
             progress.inc(1);
             results
         };
-        let outcomes: Vec<_> = sources.par_iter().map(examine_file).collect();
+        let outcomes: Vec<_> = candidates.par_iter().map(examine_file).collect();
         drop(progress);
 
         let mut batch = Self { results: Vec::new(), unreadable: Vec::new() };
         let mut is_barren = Vec::from_iter(paths.iter().map(|path| path.is_dir()));
-        for (source, outcome) in sources.iter().zip(outcomes) {
-            if let Source::Found(_, folder) = *source {
+        for (candidate, outcome) in candidates.iter().zip(outcomes) {
+            if let Candidate::Found(_, folder) = *candidate {
                 is_barren[folder] &= outcome.as_ref().is_ok_and(Vec::is_empty);
             }
             match outcome {
                 Ok(results) => batch.results.extend(results),
-                Err(error) => batch.give_up(source.path(), &error),
+                Err(error) => batch.give_up(candidate.path(), &error),
             }
         }
         for (folder, _) in paths.iter().zip(is_barren).filter(|&(_, is_barren)| is_barren) {
@@ -116,19 +135,17 @@ impl<T: Send> Batch<T> {
     }
 }
 
-impl Source {
+impl Candidate {
     fn path(&self) -> &Path {
         match self {
             Self::Named(path) | Self::Found(path, _) | Self::Unlisted(path, _) => path,
         }
     }
 
-    fn read(&self, selection: &Selection) -> Result<(Vec<u8>, Vec<Program>)> {
+    /// The file, unless it was only found and holds nothing of interest.
+    fn read(&self, selection: &Selection) -> Result<Option<ObjectFile>> {
         match self {
-            Self::Named(path) => {
-                let bytes = input::read_object(path)?;
-                selection.programs_in(path, &bytes).map(|programs| (bytes.into_owned(), programs))
-            }
+            Self::Named(path) => selection.read(path).map(Some),
             Self::Unlisted(path, error) => Err(anyhow!("{error}").context(input::cannot_read(path))),
             Self::Found(path, _) => {
                 let bytes = input::read_bytes(path, Object::MAX_BYTES)?;
@@ -137,29 +154,29 @@ impl Source {
                     Ok(_) | Err(ObjectError::NotBpf(_)) => true,
                     Err(_) => selection.raw && selection.prog.is_some(),
                 };
-                let programs = selection
-                    .programs_in(path, &bytes)
-                    .or_else(|error| if is_of_no_interest() { Ok(Vec::new()) } else { Err(error) })?;
-                Ok((bytes, programs))
+                selection
+                    .parse(path, &bytes)
+                    .map(Some)
+                    .or_else(|error| if is_of_no_interest() { Ok(None) } else { Err(error) })
             }
         }
     }
 }
 
-fn list(path: &Path, index: usize, selection: &Selection) -> Vec<Source> {
+fn list(path: &Path, index: usize, selection: &Selection) -> Vec<Candidate> {
     if !path.is_dir() {
-        return vec![Source::Named(path.to_owned())];
+        return vec![Candidate::Named(path.to_owned())];
     }
     let walk = WalkDir::new(path).sort_by_file_name().into_iter();
     let visible = walk
         .filter_entry(|entry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let sources = visible.filter_map(|entry| match entry {
+    let candidates = visible.filter_map(|entry| match entry {
         Ok(entry) => {
-            is_candidate(entry.path(), selection.raw).then(|| Source::Found(entry.into_path(), index))
+            is_candidate(entry.path(), selection.raw).then(|| Candidate::Found(entry.into_path(), index))
         }
-        Err(error) => Some(Source::Unlisted(error.path().unwrap_or(path).to_owned(), error)),
+        Err(error) => Some(Candidate::Unlisted(error.path().unwrap_or(path).to_owned(), error)),
     });
-    sources.collect()
+    candidates.collect()
 }
 
 /// Cargo gives aya's objects no extension, so other files count if they start as a BPF object does.

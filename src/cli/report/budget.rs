@@ -17,6 +17,7 @@ const BASELINE: FileKind = FileKind { name: "a baseline", matches: |text| Baseli
 
 pub(crate) const OVER_LIMIT: &str = "E0801";
 pub(crate) const GREW: &str = "E0802";
+pub(crate) const TOO_SLOW: &str = "E0803";
 
 // The options. (A doc comment here would become the subcommand's help.)
 #[derive(clap::Args)]

@@ -11,10 +11,9 @@ use xdpfit_offload::rewrite::{Remedy, remedies};
 use xdpfit_offload::{Assessment, Effect, Finding, Guide, Rule};
 use xdpfit_verifier_sim::{Kernel, Refusal};
 
-use super::batch::Input;
 use super::subject::Subject;
-use crate::check;
-use crate::cli::diagnostic::{Diagnostic, Level};
+use crate::check::{self, Checked};
+use crate::cli::diagnostic::{Diagnostic, Level, UserLines, for_language};
 
 /// After this many problems in one program, those with the same message are reported together.
 const MOST_PLACES: usize = 1000;
@@ -74,6 +73,9 @@ pub(crate) struct Problem {
     other_indices: Vec<u32>,
     #[serde(flatten)]
     pub(crate) location: Option<Location>,
+    /// The line of a library that the code is in, if `location` is the call that leads there.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    library: Option<Location>,
     pub(crate) help: Vec<String>,
     /// The command that would rewrite the object so that the problem is gone.
     mended_by: Option<&'static str>,
@@ -85,16 +87,18 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
-    fn new(file: &str, program: &Program, kind: Kind, diagnostic: Diagnostic) -> Self {
+    fn new(lines: &UserLines<'_>, kind: Kind, diagnostic: Diagnostic) -> Self {
         let slot = diagnostic.labels.first().map(|&(slot, _)| slot);
+        let position = slot.and_then(|slot| lines.at(slot));
         Self {
-            rendered: diagnostic.render(Path::new(file), program),
+            rendered: diagnostic.render_with(lines),
             code: diagnostic.code,
             message: diagnostic.message,
             kind,
             index: slot.map(|slot| slot.0),
             other_indices: Vec::new(),
-            location: slot.and_then(|slot| Location::of(program, slot)),
+            location: position.as_ref().map(|position| Location::from(&position.line)),
+            library: position.and_then(|position| position.library).map(Location::from),
             help: diagnostic.helps,
             mended_by: None,
             accepted_by: None,
@@ -111,27 +115,13 @@ impl Problem {
         let used = BTreeSet::from_iter(program.used_maps());
         let foreign = (0..program.maps.len() as u32).map(MapId).filter(|map| !used.contains(map)).collect();
         let remedies = remedies(slice::from_ref(program), slice::from_ref(assessment), profile, &foreign);
-        Self::with_remedies(file, program, assessment, &remedies[0])
-    }
-
-    /// The same for each of the programs of `input`, which `xdpfit opt` would rewrite together.
-    pub(crate) fn of_each(
-        input: &Input<'_>,
-        profile: &Profile,
-        assessments: &[Assessment],
-    ) -> Vec<Vec<Self>> {
-        let is_clean = assessments.iter().all(|assessment| assessment.findings.is_empty());
-        // An object that cannot be edited has no remedy.
-        let foreign = if is_clean { None } else { input.foreign_maps().ok() };
-        let remedies = match foreign {
-            Some(foreign) => remedies(input.programs, assessments, profile, &foreign),
-            None => vec![Vec::new(); assessments.len()],
-        };
-        (input.programs.iter().zip(assessments).zip(remedies))
-            .map(|((program, assessment), remedies)| {
-                Self::with_remedies(input.file, program, assessment, &remedies)
-            })
-            .collect()
+        let mut problems = Self::with_remedies(file, program, assessment, &remedies[0]);
+        problems.extend(Self::of_surprises(
+            file,
+            program,
+            &Checked::new(program, assessment.clone()).surprises,
+        ));
+        problems
     }
 
     /// `remedies` has one for each finding, or none at all.
@@ -153,13 +143,9 @@ impl Problem {
         Self::from_findings(file, program, surprises, &[])
     }
 
-    pub(crate) fn has_remedy(&self) -> bool {
-        self.mended_by.is_some()
-    }
-
     fn from_refusal(file: &str, program: &Program, assessment: &Assessment, refusal: &Refusal) -> Self {
         let kind = if refusal.is_unsupported() { Kind::NotAnalysed } else { Kind::Unverifiable };
-        let mut diagnostic = Diagnostic::from(refusal);
+        let mut diagnostic = Diagnostic::of_refusal(program, refusal);
         if program.unresolved.iter().any(|unresolved| unresolved.kind == UnresolvedKind::CoreRelocation) {
             let guide = Guide::all().find(|guide| guide.code == diagnostic.code && kind == Kind::NotAnalysed);
             diagnostic.helps.extend(guide.and_then(|guide| guide.c.clone()));
@@ -172,7 +158,10 @@ impl Problem {
             ),
             None => format!("this is the verdict of {kernel}'s verifier, for the host as well as the card"),
         }));
-        Self { accepted_by: accepted_by.map(Kernel::version), ..Self::new(file, program, kind, diagnostic) }
+        Self {
+            accepted_by: accepted_by.map(Kernel::version),
+            ..Self::new(&UserLines::new(Path::new(file), program), kind, diagnostic)
+        }
     }
 
     /// One problem for each rule and source line, so that an unrolled loop is reported once.
@@ -182,10 +171,14 @@ impl Problem {
         findings: &[Finding],
         remedies: &[Option<Remedy>],
     ) -> Vec<Self> {
+        if findings.is_empty() {
+            return Vec::new();
+        }
+        let lines = UserLines::new(Path::new(file), program);
         let (mut groups, mut positions) = (Vec::<((&Finding, _), Vec<u32>)>::new(), HashMap::new());
         for (index, finding) in findings.iter().enumerate() {
-            let mended_by = remedies.get(index).copied().flatten().map(command);
-            let line = finding.slot.and_then(|slot| program.line_at(slot)).map(|at| (&at.file, at.line));
+            let mended_by = remedies.get(index).copied().flatten().map(Remedy::command);
+            let line = finding.slot.and_then(|slot| lines.at(slot)).map(|at| (at.line.file, at.line.line));
             let place = (groups.len() < MOST_PLACES).then(|| line.ok_or(finding.slot));
             let key = (finding.rule, &finding.message, place, mended_by);
             match positions.get(&key).and_then(|&position: &usize| groups.get_mut(position)) {
@@ -198,7 +191,7 @@ impl Problem {
         }
         let problem = |((finding, mended_by), other_indices): (_, Vec<u32>)| {
             let (kind, diagnostic) = describe(program, finding, other_indices.len(), mended_by);
-            Self { other_indices, mended_by, ..Self::new(file, program, kind, diagnostic) }
+            Self { other_indices, mended_by, ..Self::new(&lines, kind, diagnostic) }
         };
         groups.into_iter().map(problem).collect()
     }
@@ -208,12 +201,8 @@ impl Problem {
         let named = Program::new(&subject.name, ProgramKind::default(), Code::default(), Vec::new());
         let (labels, notes, helps) = (Vec::new(), Vec::new(), vec![help.to_owned()]);
         let diagnostic = Diagnostic { level: Level::ERROR, code, message, labels, notes, helps };
-        Self::new(&subject.file, &named, Kind::OverBudget, diagnostic)
+        Self::new(&UserLines::new(Path::new(&subject.file), &named), Kind::OverBudget, diagnostic)
     }
-}
-
-fn command(remedy: Remedy) -> &'static str {
-    if remedy == Remedy::Rewrite { "xdpfit opt" } else { "xdpfit opt --port" }
 }
 
 fn describe(
@@ -244,12 +233,9 @@ fn describe(
         Some(Err(invalid)) if finding.rule == Rule::InvalidMap => invalid.fix,
         _ => finding.fix(program).to_owned(),
     };
-    let source = program.lines.values().next().map_or("", |line| &line.file);
     // The general advice for a language may not suit a helper or a map that has a fix of its own.
-    let for_language = [("C", ".rs", &guide.c), ("Rust", ".c", &guide.rust)]
-        .into_iter()
-        .filter(|(_, other_language, _)| !source.ends_with(other_language) && fix == guide.fix)
-        .filter_map(|(language, _, advice)| Some(format!("in {language}: {}", advice.as_ref()?)));
+    let mut for_language = for_language(program, guide.c.as_deref(), guide.rust.as_deref());
+    for_language.retain(|_| fix == guide.fix);
     let rewrite = mended_by.map(|command| format!("`{command}` would fix this"));
     let diagnostic = Diagnostic {
         level: if kind == Kind::Warning { Level::WARNING } else { Level::ERROR },
@@ -257,7 +243,7 @@ fn describe(
         message: finding.message.clone(),
         labels: Vec::from_iter(finding.slot.map(|slot| (slot, String::new()))),
         notes: repeats.into_iter().chain(consequence.map(str::to_owned)).collect(),
-        helps: [fix.clone()].into_iter().chain(for_language).chain(rewrite).collect(),
+        helps: [fix].into_iter().chain(for_language).chain(rewrite).collect(),
     };
     (kind, diagnostic)
 }

@@ -8,40 +8,39 @@ use crate::cli::report::table::{Column, Table, figure, percent};
 pub(super) fn table(programs: &[Measured], profile: &Profile) -> Table {
     let share = |words: Option<u32>| figure(words.map(|words| percent(words, profile.code_store)));
     let row = |program: &Measured| {
-        let Measured { subject, .. } = program;
+        let Measured { subject, ours, .. } = program;
         vec![
             subject.file.clone(),
             subject.name.clone(),
             if program.alu32 { "on" } else { "off" }.to_owned(),
             program.bpf_insns.to_string(),
-            figure(
-                program
-                    .ours
-                    .zext_kept
-                    .zip(program.ours.zext_possible)
-                    .map(|(kept, possible)| format!("{kept}/{possible}")),
-            ),
-            figure(program.ours.nfp_insns_zext_all),
-            figure(program.ours.nfp_insns_zext_marked),
-            figure(program.ours.nfp_insns),
-            share(program.ours.nfp_insns),
-            figure(program.driver_insns_zext_all),
             figure(subject.driver_insns),
             share(subject.driver_insns),
+            figure(program.opt_insns),
+            figure(ours.nfp_insns),
+            figure(
+                ours.zext_kept
+                    .zip(ours.zext_possible)
+                    .map(|(kept, possible)| format!("{kept} of {possible}")),
+            ),
+            figure(program.driver_insns_zext_all),
+            figure(ours.nfp_insns_zext_marked),
+            figure(ours.nfp_insns_zext_all),
         ]
     };
     let names = ["File", "Program", "alu32"].map(Column::Text);
-    let bpf = ["BPF\ninsns", "zext\nkept"].map(Column::Number);
-    let ours = ["xdpfit\nall", "xdpfit\nmarked", "xdpfit\noptimized", "of\nstore"].map(Column::Number);
-    let driver = ["Driver\nall", "Driver\nmarked", "of\nstore"].map(Column::Number);
-    Table { columns: [&names[..], &bpf, &ours, &driver].concat(), rows: programs.iter().map(row).collect() }
+    let sizes = ["BPF\ninsns", "Driver\nwords", "of code\nstore", "Driver\nafter opt", "jit\nwords"];
+    let extension =
+        ["Zero-extensions\nneeded", "Driver\nextending all", "jit -O0\nwords", "jit -O0\nextending all"];
+    let figures = sizes.into_iter().chain(extension).map(Column::Number);
+    Table { columns: names.into_iter().chain(figures).collect(), rows: programs.iter().map(row).collect() }
 }
 
 /// The paragraphs under the table.
 pub(super) fn remarks(programs: &[Measured], profile: &Profile) -> Vec<String> {
     let legend = format!(
-        "Sizes are NFP words, of a code store of {}. \"all\" zero-extends every 32-bit result, as before\n\
-         Linux 5.3, and \"marked\" only those that need it. A card runs the driver's marked code.",
+        "A word is an NFP instruction, and the code store holds {}. A card runs the driver's words. Before\n\
+         Linux 5.3 the driver zero-extended all 32-bit results, and not only those that need it.",
         profile.code_store
     );
     [Some(legend), zero_extension(programs), unrolling(programs)].into_iter().flatten().collect()

@@ -52,7 +52,7 @@ pub(super) fn table(programs: &[Measured], removed: &[Measured]) -> Table {
     let present = programs.iter().map(|program| row(program, Some(program), program.old.as_deref()));
     let gone = removed.iter().map(|program| row(program, None, Some(program)));
     let driver = ["Driver\nold", "Driver\nnew", "Driver\nchange"];
-    let others = ["xdpfit\nold", "xdpfit\nnew", "xdpfit\nchange", "BPF\nold", "BPF\nnew", "BPF\nchange"];
+    let others = ["jit\nold", "jit\nnew", "jit\nchange", "BPF\nold", "BPF\nnew", "BPF\nchange"];
     let figures = driver.into_iter().chain(others).map(Column::Number);
     let columns = [Column::Text("File"), Column::Text("Program")].into_iter().chain(figures);
     Table { columns: columns.collect(), rows: present.chain(gone).collect() }

@@ -6,26 +6,15 @@ use xdpfit_nfp::Profile;
 
 use super::breakdown::{FIXED_PART, Owner, Part};
 use super::measure::Measured;
-use crate::cli::common::terminal::safe;
 use crate::cli::report::batch::Batch;
-use crate::cli::report::table::{Column, Table, percent};
+use crate::cli::report::html::{escape, write_start, write_table};
+use crate::cli::report::table::{Table, percent};
 
 const BAR_HEIGHT: usize = 15;
 /// The opacity of the costliest line, which must leave its text readable.
 const DEEPEST_SHADE: f64 = 0.75;
 /// More lines than this without code are shown as a gap.
 const LONGEST_UNMARKED_GAP: u32 = 3;
-
-const HEAD: &str = r#"<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>NFP code size</title>"#;
-
-fn escape(text: &str) -> String {
-    html_escape::encode_quoted_attribute(&safe(text)).into_owned()
-}
 
 pub(super) fn write(
     out: &mut impl Write,
@@ -35,14 +24,11 @@ pub(super) fn write(
     profile: &Profile,
 ) -> io::Result<()> {
     let programs = &batch.results;
-    writeln!(out, "{HEAD}\n<style>\n{}</style>\n<h1>NFP code size</h1>", include_str!("page.css"))?;
-    for file in &batch.unreadable {
-        writeln!(out, r#"<p class="problem">{}</p>"#, escape(&file.message))?;
-    }
+    write_start(out, "NFP code size", &batch.unreadable)?;
     writeln!(
         out,
         r#"<p class="legend"><span class="all">driver before Linux 5.3</span> <span class="driver">driver</span>
-<span class="xdpfit">xdpfit</span> <span class="limit">code store: {} words</span></p>"#,
+<span class="opt">driver after opt</span> <span class="xdpfit">jit</span> <span class="limit">code store: {} words</span></p>"#,
         profile.code_store
     )?;
     let longest = programs.iter().flat_map(bars).filter_map(|(_, words)| words).max().unwrap_or(0);
@@ -81,10 +67,11 @@ fn title(program: &Measured) -> String {
 }
 
 /// The class and the words of each bar.
-fn bars(program: &Measured) -> [(&'static str, Option<u32>); 3] {
+fn bars(program: &Measured) -> [(&'static str, Option<u32>); 4] {
     [
         ("all", program.driver_insns_zext_all),
         ("driver", program.subject.driver_insns),
+        ("opt", program.opt_insns),
         ("xdpfit", program.ours.nfp_insns),
     ]
 }
@@ -95,7 +82,7 @@ fn write_chart(out: &mut impl Write, program: &Measured, scale: f64, code_store:
     let limit = scale * code_store as f64;
     writeln!(
         out,
-        r#"<svg height="{}"><rect class="track" width="{limit:.2}%" height="100%"/>"#,
+        r#"<svg class="bars" height="{}"><rect class="track" width="{limit:.2}%" height="100%"/>"#,
         BAR_HEIGHT * bars.len()
     )?;
     writeln!(out, r#"<line class="limit" x1="{limit:.2}%" x2="{limit:.2}%" y1="0" y2="100%"/>"#)?;
@@ -107,27 +94,12 @@ fn write_chart(out: &mut impl Write, program: &Measured, scale: f64, code_store:
             writeln!(out, r#"<rect class="over" x="{limit:.2}%" width="{:.2}%" {place}/>"#, width - limit)?;
         }
         let label = words.map_or_else(
-            || "refused".to_owned(),
+            || "no size".to_owned(),
             |words| format!("{words} ({})", percent(words, code_store)),
         );
         writeln!(out, r#"<text x="{width:.2}%" dx="5" y="{}">{label}</text>"#, BAR_HEIGHT * (row + 1) - 3)?;
     }
     writeln!(out, "</svg>")
-}
-
-fn write_table(out: &mut impl Write, table: &Table) -> io::Result<()> {
-    let class = |column: &Column| if column.is_number() { r#" class="number""# } else { "" };
-    write!(out, r#"<div class="scroll"><table><tr>"#)?;
-    for column in &table.columns {
-        write!(out, "<th{}>{}</th>", class(column), column.heading())?;
-    }
-    for row in &table.rows {
-        write!(out, "</tr>\n<tr>")?;
-        for (cell, column) in row.iter().zip(&table.columns) {
-            write!(out, "<td{}>{}</td>", class(column), escape(cell))?;
-        }
-    }
-    writeln!(out, "</tr></table></div>")
 }
 
 /// An object holds only the source lines that have code, so there are gaps.

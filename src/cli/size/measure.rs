@@ -4,7 +4,7 @@ use serde::Serialize;
 use xdpfit_bpf::{Insn, Program, Width};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp_jit::{Options, ZeroExtension, compile};
-use xdpfit_offload::{Assessment, Effect, Rule, assess};
+use xdpfit_offload::{Assessment, Effect, Rule};
 use xdpfit_verifier_sim::{marks, verify};
 
 use super::breakdown::{self, By, Part};
@@ -17,6 +17,8 @@ pub(super) struct Measured {
     #[serde(flatten)]
     pub(super) subject: Subject,
     pub(super) driver_insns_zext_all: Option<u32>,
+    /// The driver's words after `xdpfit opt`.
+    pub(super) opt_insns: Option<u32>,
     pub(super) bpf_insns: u32,
     pub(super) alu32: bool,
     #[serde(flatten)]
@@ -51,23 +53,24 @@ impl Measured {
     pub(super) fn new(
         file: &str,
         program: &Program,
+        assessment: &Assessment,
         profile: &Profile,
         by: Option<By>,
         needs_driver: bool,
     ) -> Self {
-        let assessment = assess(program, profile);
-        let mut subject = Subject::new(file, program, &assessment);
+        let mut subject = Subject::new(file, program, assessment);
         let mut caveats = Vec::new();
         let ours = Compiled::of(program, profile, &mut caveats);
         if subject.driver_insns.is_none() && (needs_driver || ours.nfp_insns.is_none()) {
-            subject.add(Problem::all(file, program, profile, &assessment));
+            subject.add(Problem::all(file, program, profile, assessment));
         } else {
-            caveats.extend(driver_caveat(&assessment));
+            caveats.extend(driver_caveat(assessment));
         }
         let size = assessment.image_size();
         Self {
             subject,
             driver_insns_zext_all: size.map(|size| size.words_zext_all),
+            opt_insns: None,
             bpf_insns: program.code.len() as u32,
             alu32: program.code.iter().any(|(_, insn)| is_alu32(insn)),
             ours,

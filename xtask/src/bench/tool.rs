@@ -4,6 +4,7 @@
 
 use std::fmt::Write;
 use std::fs;
+use std::ops::RangeInclusive;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
@@ -46,20 +47,20 @@ impl Stopwatch {
         self.write(name, fs::read(original)?)
     }
 
-    /// The mean CPU time and the median wall time of `runs` runs, which must end with `status`.
-    fn measure(&self, command: &str, runs: u32, status: i32) -> Result<Usage> {
+    /// The mean CPU time and the median wall time of `runs` runs, which must end with a `status` in this range.
+    fn measure(&self, command: &str, runs: u32, status: RangeInclusive<i32>) -> Result<Usage> {
         // bpftool must pin what it loads. It does so in a file system that only it can see.
         let (shell, preamble): (&[&str], _) = if command.starts_with("bpftool") {
             (&["unshare", "--mount", "sh"], "mkdir -p pins && mount -t bpf bpf pins &&")
         } else {
             (&["sh"], "PATH=.:$PATH")
         };
-        let run = |script: String, status| {
+        let run = |script: String, status: RangeInclusive<i32>| {
             let mut process = Command::new(shell[0]);
             process.args(&shell[1..]).args(["-c", &format!("{preamble} {script}")]);
             let output = process.current_dir(self.folder.path()).stdout(Stdio::null()).output()?;
             ensure!(
-                output.status.code() == Some(status),
+                output.status.code().is_some_and(|code| status.contains(&code)),
                 "`{script}`: {}",
                 String::from_utf8_lossy(&output.stderr)
             );
@@ -67,7 +68,7 @@ impl Stopwatch {
         };
         run(format!("/usr/bin/time --quiet --format %M --output peak {command}"), status)?;
         let options = format!("--shell none --ignore-failure --runs {runs} --prepare 'rm -f pins/program'");
-        run(format!("hyperfine {options} --export-json times '{command}'"), 0)?;
+        run(format!("hyperfine {options} --export-json times '{command}'"), 0..=0)?;
 
         let read = |name| fs::read_to_string(self.folder.path().join(name));
         let times: serde_json::Value = serde_json::from_str(&read("times")?)?;
@@ -90,8 +91,8 @@ pub(super) fn against_bpftool() -> Result<()> {
     let (mut rows, mut cpu_ratios, mut wall_ratios) = (Vec::new(), Vec::new(), Vec::new());
     for entry in v3_corpus() {
         stopwatch.copy("program.o", &entry.object_path())?;
-        let ours = stopwatch.measure("xdpfit jit program.o", 50, 0)?;
-        let theirs = stopwatch.measure("bpftool prog load program.o pins/program", 50, 0)?;
+        let ours = stopwatch.measure("xdpfit jit program.o", 50, 0..=0)?;
+        let theirs = stopwatch.measure("bpftool prog load program.o pins/program", 50, 0..=0)?;
         let (cpu, wall) = (ours.cpu_ms / theirs.cpu_ms, ours.wall_ms / theirs.wall_ms);
         rows.push(format!(
             "{} | {:.1} | {:.1} | {cpu:.2} | {:.1} | {:.1} | {wall:.2} | {:.1}",
@@ -117,7 +118,7 @@ const EPILOGUE: &str = "*(u64 *)(r6 + 0) = r7\n*(u64 *)(r6 + 8) = r8\nr0 = 2\nex
 
 /// The kinds of code that a program is made larger with: the text of the piece with a given number.
 type Piece = fn(usize) -> String;
-const SHAPES: [(&str, Piece); 4] = [
+const SHAPES: [(&str, Piece); 6] = [
     ("Arithmetic", |n| format!("w7 += w8\nw1 = w8\nw1 >>= {}\nw7 ^= w1\nw8 -= w7", 1 + n % 31)),
     ("Branches", |n| format!("w1 = w7\nw1 &= {}\nif w1 == 0 goto +2\nw8 += w7\nw7 ^= w8", 1 << (n % 31))),
     ("Packet and stack", |n| {
@@ -131,6 +132,8 @@ const SHAPES: [(&str, Piece); 4] = [
         if r0 == 0 goto +2\nw1 = *(u32 *)(r0 + 0)\nw7 ^= w1\nw7 += w8"
             .to_owned()
     }),
+    ("Unrolled sum of bytes", |n| format!("w1 = *(u8 *)(r6 + {})\nw7 += w1\nw7 ^= {n}", n % 250)),
+    ("64-bit remainders", |n| format!("r7 ^= {}\nr7 %= r8", 0x123_4567 + n)),
 ];
 
 fn program_of(piece: Piece, slots: usize) -> Result<String> {
@@ -140,44 +143,56 @@ fn program_of(piece: Piece, slots: usize) -> Result<String> {
     Ok(format!("{map}{PROLOGUE}{pieces}{EPILOGUE}"))
 }
 
-/// A loop with a full stack and an exit on every turn, so that the verifier keeps many large states.
-fn long_loop(turns: u32) -> Result<String> {
+/// A loop with a full stack and an exit on every iteration, so that the verifier keeps many large states.
+fn long_loop(iterations: u32) -> Result<String> {
     let mut text = PROLOGUE.to_owned();
     for slot in 1..=64 {
         writeln!(text, "*(u64 *)(r10 - {}) = r7", 8 * slot)?;
     }
-    let turn = "r7 += r8\n*(u64 *)(r10 - 8) = r9\nr8 ^= r7\nif r7 != r8 goto +1\ngoto done\nr8 += 1\nr9 += 1";
-    Ok(format!("{text}r9 = 0\nagain:\n{turn}\nif r9 < {turns} goto again\ndone:\n{EPILOGUE}"))
+    let iteration =
+        "r7 += r8\n*(u64 *)(r10 - 8) = r9\nr8 ^= r7\nif r7 != r8 goto +1\ngoto done\nr8 += 1\nr9 += 1";
+    Ok(format!("{text}r9 = 0\nagain:\n{iteration}\nif r9 < {iterations} goto again\ndone:\n{EPILOGUE}"))
 }
 
 pub(super) fn scaling() -> Result<()> {
     let stopwatch = Stopwatch::new()?;
-    let compile = |text: &str, runs, status| {
-        stopwatch.write("program.bpf", text)?;
-        stopwatch.measure("xdpfit jit program.bpf --code-store 16384", runs, status)
-    };
     let mut rows = Vec::new();
-    for (name, piece) in SHAPES {
-        let (small, large) =
-            (compile(&program_of(piece, 700)?, 20, 0)?, compile(&program_of(piece, 7000)?, 5, 0)?);
-        let (time, memory) = (large.cpu_ms / small.cpu_ms, large.peak_mib / small.peak_mib);
-        rows.push(format!(
-            "{name} | {:.1} | {:.1} | {time:.1} | {:.1} | {:.1} | {memory:.1}",
-            small.cpu_ms, large.cpu_ms, small.peak_mib, large.peak_mib
-        ));
+    for command in ["jit", "check", "size", "opt -o out.o"] {
+        for (name, piece) in SHAPES {
+            let measure = |slots, runs| {
+                stopwatch.write("program.bpf", program_of(piece, slots)?)?;
+                // The larger programs exceed the code store, and that answer counts as much as any.
+                stopwatch.measure(&format!("xdpfit {command} program.bpf"), runs, 0..=1)
+            };
+            let (small, large) = (measure(700, 5)?, measure(7000, 2)?);
+            let (time, memory) = (large.cpu_ms / small.cpu_ms, large.peak_mib / small.peak_mib);
+            rows.push(format!(
+                "`{}` | {name} | {:.1} | {:.1} | {time:.1} | {:.1} | {:.1} | {memory:.1}",
+                command.split(' ').next().unwrap_or(command),
+                small.cpu_ms,
+                large.cpu_ms,
+                small.peak_mib,
+                large.peak_mib
+            ));
+        }
     }
-    print_table("Instructions | 700, CPU ms | 7,000 | Factor | 700, peak MiB | 7,000 | Factor", rows);
+    print_table(
+        "Command | Instructions | 700, CPU ms | 7,000 | Factor | 700, peak MiB | 7,000 | Factor",
+        rows,
+    );
 
     let mut rows = Vec::new();
-    for turns in [110_000, 1_000_000] {
-        let text = long_loop(turns)?;
+    for iterations in [110_000, 1_000_000] {
+        let text = long_loop(iterations)?;
         let steps = verify(&text.parse()?, &Default::default()).map(|facts| facts.steps());
-        let usage = compile(&text, 2, i32::from(steps.is_err()))?;
+        stopwatch.write("program.bpf", &text)?;
+        let status = i32::from(steps.is_err());
+        let usage = stopwatch.measure("xdpfit jit program.bpf", 2, status..=status)?;
         let steps =
             steps.map_or_else(|refusal| format!("refused: {}", refusal.reason), |steps| steps.to_string());
-        rows.push(format!("{turns} | {steps} | {:.0} | {:.0}", usage.cpu_ms, usage.peak_mib));
+        rows.push(format!("{iterations} | {steps} | {:.0} | {:.0}", usage.cpu_ms, usage.peak_mib));
     }
-    print_table("Turns of a loop | Verifier steps | CPU ms | Peak MiB", rows);
+    print_table("Iterations of a loop | Verifier steps | CPU ms | Peak MiB", rows);
     Ok(())
 }
 
@@ -188,7 +203,11 @@ pub(super) fn simulator() -> Result<()> {
         stopwatch.copy("program.o", &entry.object_path())?;
         stopwatch.write("maps.json", serde_json::to_vec(&entry.case().maps)?)?;
         stopwatch.write("in.pcap", pcap_of(read_pcap(&entry.pcap_path()).iter().cycle().take(packets)))?;
-        stopwatch.measure(&format!("xdpfit run program.o --pcap in.pcap --maps maps.json {options}"), 2, 0)
+        stopwatch.measure(
+            &format!("xdpfit run program.o --pcap in.pcap --maps maps.json {options}"),
+            2,
+            0..=0,
+        )
     };
     let (entries, mut rows, mut rates) = (v3_corpus(), Vec::new(), Vec::new());
     for entry in &entries {
