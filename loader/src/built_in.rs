@@ -4,6 +4,10 @@
 
 use std::fmt;
 
+use xdpfit_bpf::{Object, Program};
+
+use crate::Error;
+
 /// Which instructions a built-in program was compiled with.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Build {
@@ -50,6 +54,8 @@ macro_rules! embed {
 static OFFLOADABLE: [BuiltIn; 4] =
     [embed!("filter"), embed!("checksum_loop"), embed!("checksum_unrolled"), embed!("checksum_call")];
 static LOGGING_FILTER: BuiltIn = embed!("filter_log");
+/// What rules are compiled for: without logging, and with it.
+static COMPILED_FILTERS: [BuiltIn; 2] = [embed!("firewall"), embed!("firewall_log")];
 
 impl BuiltIn {
     /// The programs that a card accepts: the filter, then the checksum as a loop, unrolled and through a call.
@@ -91,6 +97,20 @@ impl BuiltIn {
     /// The name of one build, such as `filter.v3`.
     pub fn full_name(self, build: Build) -> String {
         format!("{}.{build}", self.name)
+    }
+
+    /// Whether it is the filter, with or without logging.
+    pub fn is_filter(self) -> bool {
+        [Self::filter().name, LOGGING_FILTER.name].contains(&self.name)
+    }
+
+    /// The form of the filter that rules are compiled for, with its settings still blank.
+    pub fn compiled_form(self, build: Build) -> Result<Program, Error> {
+        let form = COMPILED_FILTERS[usize::from(self.name == LOGGING_FILTER.name)];
+        let program = Object::parse(form.object(build)).ok().and_then(|mut object| object.programs.pop());
+        program
+            .filter(|_| self.is_filter())
+            .ok_or_else(|| Error::Unsupported(format!("`{}` takes no rules", self.name)))
     }
 
     /// The ELF object of one build. It has no particular alignment.

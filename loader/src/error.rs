@@ -1,5 +1,6 @@
 //! What can go wrong, by cause. The kernel's error numbers are interpreted where the call is made.
 
+use std::path::PathBuf;
 use std::{fmt, io};
 
 use xdpfit_bpf::Slot;
@@ -30,6 +31,12 @@ pub enum Error {
     Refused(Refusal),
     #[error("the kernel refused to create the map `{map}`: {cause}")]
     MapRefused { map: String, cause: String },
+    #[error(transparent)]
+    Limit(#[from] xdpfit_rules::Limit),
+    #[error("{0}")]
+    DoesNotFit(String),
+    #[error("{} is blank, as after a failed download, and that would lift its rules", list.display())]
+    BlankList { list: PathBuf },
     #[error("{0}")]
     Unsupported(String),
     #[error("could not {action}: {cause}")]

@@ -122,6 +122,11 @@ impl Interface {
         &self.name
     }
 
+    /// The kernel's number for it.
+    pub fn index(&self) -> u32 {
+        self.index
+    }
+
     /// Its MTU.
     pub fn mtu(&self) -> u32 {
         self.mtu

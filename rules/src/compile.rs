@@ -88,7 +88,6 @@ pub fn compile(policy: &Policy, counters: &Counters) -> Result<Compiled, Limit> 
     if policy.is_only_block() && compiled.reads(Field::Source4) {
         // Version 1 kept both families in one map, with IPv4 mapped into IPv6.
         compiled.enable(Flag::MappedSources);
-        compiled.enable(Flag::WholeAddresses);
     }
     compiled.tables.iter_mut().for_each(Rows::sort);
     Ok(compiled)
@@ -258,9 +257,7 @@ impl Compiled {
         {
             let mut window = [0; SIGNATURE_BYTES];
             window[SIGNATURE_BYTES - bytes.len()..].copy_from_slice(bytes);
-            for (setting, &word) in
-                settings[start as usize..].iter_mut().zip(window.as_chunks().0.iter().rev())
-            {
+            for (setting, &word) in settings[start as usize..].iter_mut().zip(window.as_chunks().0) {
                 *setting = u32::from_le_bytes(word);
             }
         }
@@ -366,16 +363,13 @@ impl Compiled {
         self.check_entries()
     }
 
-    /// A chunk that says nothing is left out: a miss means the same.
     fn add_vector(&mut self, selector: u32, class: &Class, indifferent: &[u64]) {
         let vector = Vec::from_iter(
             class.bits.iter().zip(indifferent).map(|(matching, indifferent)| matching | indifferent),
         );
         for (chunk, bits) in (0..).zip(vector.chunks(CHUNK_WORDS)) {
             let outcome = if chunk == 0 { class.outcome } else { 0 };
-            if outcome != 0 || bits.iter().any(|&word| word != 0) {
-                self.tables[Table::Vectors as usize].push_vector(selector, chunk, bits, outcome);
-            }
+            self.tables[Table::Vectors as usize].push_vector(selector, chunk, bits, outcome);
         }
     }
 

@@ -27,7 +27,7 @@ pub(crate) enum Setting {
 }
 
 pub(crate) const SETTING_WORDS: usize =
-    Setting::Positions as usize + FIRST_ADDRESS_BYTE as usize + 16 + 16 + 12;
+    (Setting::Positions as usize + FIRST_ADDRESS_BYTE as usize + 16 + 16 + 12).next_multiple_of(2);
 
 /// The side is the value of the switch, a map of one word, and so can change while the program runs.
 pub(crate) const SWITCHED: u32 = 2;
@@ -58,8 +58,8 @@ pub(crate) enum SignatureWord {
     Outcome,
     /// The chunk that has the other rules that ask for it, counted from 1, or 0.
     Chunk,
-    /// Four words: its bytes, from its last four to its first.
-    Pattern,
+    /// Four words, aligned to eight bytes: a window that ends in it.
+    Pattern = 4,
     /// Four words: which bits of those belong to it.
     Mask = Self::Pattern as isize + 4,
 }

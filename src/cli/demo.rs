@@ -5,12 +5,13 @@ use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use xdpfit_loader::filter::{Protocol, Queue, Rule, Rules};
+use xdpfit_loader::filter::{self, ApplyRequest};
 use xdpfit_loader::{Build, BuiltIn, Interface, Lab, Mode};
 
 use crate::cli::common::output::stdout;
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::{device, stats};
+use crate::rules::Policy;
 
 const FRIEND: u8 = Lab::CLIENT_HOSTS[0];
 const STRANGER: u8 = Lab::CLIENT_HOSTS[1];
@@ -66,7 +67,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     )?;
     let rules = lab.server.enter(|| install(args.mode))??;
     writeln!(out, "Loaded the filter on {} in {} mode, with these rules:", Lab::SERVER_INTERFACE, args.mode)?;
-    rules.iter().try_for_each(|rule| writeln!(out, "  block {rule}"))?;
+    rules.changes_since(&Policy::default()).iter().try_for_each(|rule| writeln!(out, "  {rule}"))?;
 
     writeln!(out, "\nSending traffic:")?;
     let mut is_as_expected = true;
@@ -94,20 +95,16 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     }
 }
 
-fn install(mode: Mode) -> Result<[Rule; 4]> {
-    let interface = Interface::find(Lab::SERVER_INTERFACE)?;
-    let filter = device::load_filter(&interface, (BuiltIn::filter(), Build::default()), Some(mode))?;
-    let rules = [
-        Rule::Address(Lab::ipv4(STRANGER)),
-        Rule::Address(Lab::ipv6(STRANGER)),
-        Rule::Port(Protocol::Udp, BLOCKED_PORT),
-        Rule::signature(SIGNATURE.as_bytes())?,
-    ];
-    let mut wanted = Rules::default();
-    rules.iter().try_for_each(|&rule| wanted.insert(rule))?;
-    let mut queue = Queue::between(&Rules::default(), &wanted);
-    while filter.send(&mut queue)? > 0 {}
-    Ok(rules)
+fn install(mode: Mode) -> Result<Policy> {
+    let [ipv4, ipv6] = [Lab::ipv4, Lab::ipv6].map(|address_of| address_of(STRANGER));
+    let rules = format!(
+        "[block]\naddresses = ['{ipv4}', '{ipv6}']\nports = ['udp/{BLOCKED_PORT}']\nsignature = '{SIGNATURE}'"
+    );
+    let policy = rules.parse()?;
+    let mut request = ApplyRequest::new(Some(&policy));
+    (request.load, request.mode) = (Some((BuiltIn::filter(), Build::default())), Some(mode));
+    filter::apply(&Interface::find(Lab::SERVER_INTERFACE)?, &request)?;
+    Ok(policy)
 }
 
 /// The host has IPv6 switched off.

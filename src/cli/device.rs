@@ -6,9 +6,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::{Result, anyhow};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use signal_hook::consts::{SIGINT, SIGTERM};
-use xdpfit_bpf::Object;
-use xdpfit_loader::filter::Filter;
-use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Mode};
+use xdpfit_loader::{Error, Interface, Mode};
 
 use crate::cli::common::status::Failure;
 
@@ -29,19 +27,6 @@ pub(crate) fn stop_on_signal() -> Result<()> {
     Ok(())
 }
 
-/// Loads a build of the filter, and opens it.
-pub(crate) fn load_filter(
-    interface: &Interface,
-    (program, build): (BuiltIn, Build),
-    mode: Option<Mode>,
-) -> Result<Filter> {
-    let (object, source) = (Object::parse(program.object(build))?, program.full_name(build));
-    let mut request = LoadRequest::new(&object.programs[0], &source);
-    request.mode = mode;
-    xdpfit_loader::load(interface, &request)?;
-    Ok(Filter::open(&Interface::find(interface.name())?)?)
-}
-
 /// Adds the next step to an error of the loader.
 pub(crate) fn advise(error: anyhow::Error) -> anyhow::Error {
     let Some(cause) = error.downcast_ref::<Error>() else { return error };
@@ -54,7 +39,7 @@ pub(crate) fn advise(error: anyhow::Error) -> anyhow::Error {
 
 /// Whether the fault lies in the program.
 pub(crate) fn is_refusal(error: &Error) -> bool {
-    matches!(error, Error::Refused(_) | Error::MapRefused { .. })
+    matches!(error, Error::Refused(_) | Error::MapRefused { .. } | Error::DoesNotFit(_))
 }
 
 fn next_step(error: &Error) -> Option<String> {
@@ -84,6 +69,7 @@ fn next_step(error: &Error) -> Option<String> {
             )
         }
         Error::ForeignProgram { .. } => "pass --force to detach it anyway".to_owned(),
+        Error::BlankList { .. } => "if it is meant to be empty, put a comment in it, or pass --allow-empty".to_owned(),
         Error::Raced { .. } => "look at `xdpfit status`, and try again".to_owned(),
         Error::NoFilter { interface, other: None } => format!("load it with `xdpfit load --iface {interface}`"),
         Error::NoFilter { interface, other: Some(other) } => {

@@ -1,5 +1,6 @@
 //! `xdpfit load`.
 
+mod compiled;
 mod diagnose;
 
 use std::borrow::Cow;
@@ -12,12 +13,14 @@ use xdpfit_bpf::{Object, Program, ProgramKind};
 use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Loaded, Messages, Mode};
 use xdpfit_world::{Contents, Maps};
 
+use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::input;
 use crate::cli::common::options::{Format, Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::common::terminal::{note, safe, warning};
 use crate::cli::device;
+use crate::cli::opt::{PortOptions, rewrite_first};
 use crate::cli::status::Row;
 
 /// How often `--log` looks whether the program is still attached.
@@ -26,6 +29,7 @@ const LOG_PERIOD: Duration = Duration::from_millis(250);
 const EXAMPLES: &str = "\
 Examples:
   xdpfit load --iface eth0                         The built-in filter
+  xdpfit load --iface eth0 --rules rules.toml      The same, with its rules in force from the start
   xdpfit load filter.v2 --iface eth0               The same, built without alu32
   xdpfit load --iface eth0 --log                   The same, and show each drop
   xdpfit load prog.o --iface eth0 --mode offload   Your program, on the card";
@@ -44,8 +48,13 @@ pub(crate) struct Args {
     /// Also replace a program that xdpfit did not load
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    rules: RulesOption,
+    /// With --rules, let an address file that has become blank lift its rules
+    #[arg(long, requires = "rules")]
+    allow_empty: bool,
     /// Entries to put in the maps before the program is attached, as for `xdpfit run`
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "rules")]
     maps: Option<PathBuf>,
     /// Keep each map of the program that is replaced whose definition is unchanged, with its entries
     #[arg(long)]
@@ -56,6 +65,8 @@ pub(crate) struct Args {
     /// Follow the program's aya-log messages until stopped; for the filter, load its logging build
     #[arg(long, conflicts_with = "format")]
     log: bool,
+    #[command(flatten)]
+    ports: PortOptions,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -77,14 +88,48 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 fn load(args: Args) -> Result<Status> {
-    let Input { path, name: source, mut object } = Input::read(args.file, args.log)?;
+    let input = Input::read(args.file.clone(), args.log)?;
+    let (interface, loaded) = match compiled::try_load(&input, &args)? {
+        Some(done) => done,
+        None => load_object(input, &args)?,
+    };
+    warn_about(&loaded, &interface, args.keep_maps);
+    match args.format {
+        Format::Json => {
+            print_json(&serde_json::json!({ "programs": [Row::new(&interface, &loaded.attachment)] }))?
+        }
+        Format::Text => {
+            writeln!(stdout(), "{}", safe(&summary(&loaded, &interface, args.rules.rules.is_some())))?
+        }
+    }
+    if args.log {
+        follow_messages(interface.name(), loaded.attachment.id())?;
+    }
+    Ok(Status::Success)
+}
+
+/// The mode that was asked for, or else that of the program which is replaced.
+fn mode(args: &Args, interface: &Interface) -> Result<Option<Mode>, Error> {
+    args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))
+}
+
+fn load_object(Input { path, name: source, mut object }: Input, args: &Args) -> Result<(Interface, Loaded)> {
     let mut program = xdp_program(&args.selection, &path, &object)?;
     let profile = args.target.profile()?;
-    if args.opt {
-        let rewritten;
-        (rewritten, program) =
-            crate::cli::opt::on_the_way_in(&path, &object, &args.selection, program, &profile)?;
-        object = rewritten.into();
+    let interface = Interface::find(&args.iface)?;
+    if args.opt || args.ports.port {
+        let mut options = args.ports.options(profile.clone());
+        options.alone = true;
+        if options.port {
+            // It goes first, so that the user's own `--set` wins.
+            options.settings.insert(
+                0,
+                format!("ingress_ifindex={}", interface.index()).parse().map_err(anyhow::Error::msg)?,
+            );
+        }
+        let rewritten =
+            rewrite_first(&args.selection.parse(&path, &object)?.select(&program.name)?, &options)?;
+        (object, program) = (rewritten.bytes().to_vec().into(), rewritten.program()?.clone());
     }
     let logs = program
         .used_maps()
@@ -100,8 +145,7 @@ fn load(args: Args) -> Result<Status> {
 
     let contents = args.maps.as_deref().map(|path| read_entries(&program, path)).transpose()?;
 
-    let interface = Interface::find(&args.iface)?;
-    let mode = args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))?;
+    let mode = mode(args, &interface)?;
     let problems = match mode {
         Some(Mode::Offload) => diagnose::before_offload(&path, &program, &profile, logs)?,
         _ => Vec::new(),
@@ -117,21 +161,11 @@ fn load(args: Args) -> Result<Status> {
     })?;
 
     diagnose::after_offload(&problems);
-    warn_about(&loaded, &interface, args.keep_maps);
     // No built-in program writes or transmits, and finding that out would take longer than the load.
     if BuiltIn::find(&source).is_none() {
         diagnose::warn_of_veth(&program, &interface, loaded.attachment.mode());
     }
-    match args.format {
-        Format::Json => {
-            print_json(&serde_json::json!({ "programs": [Row::new(&interface, &loaded.attachment)] }))?
-        }
-        Format::Text => writeln!(stdout(), "{}", safe(&summary(&loaded, &interface)))?,
-    }
-    if args.log {
-        follow_messages(interface.name(), loaded.attachment.id())?;
-    }
-    Ok(Status::Success)
+    Ok((interface, loaded))
 }
 
 /// The object to load.
@@ -229,7 +263,7 @@ fn warn_about(loaded: &Loaded, interface: &Interface, keeps_maps: bool) {
     }
 }
 
-fn summary(loaded: &Loaded, interface: &Interface) -> String {
+fn summary(loaded: &Loaded, interface: &Interface, has_new_rules: bool) -> String {
     let new = &loaded.attachment;
     let mut text =
         format!("loaded {} on {} in {} mode (id {})", new.name(), interface.name(), new.mode(), new.id());
@@ -239,10 +273,15 @@ fn summary(loaded: &Loaded, interface: &Interface) -> String {
     if !loaded.kept_maps.is_empty() {
         text += &format!("; kept `{}`", loaded.kept_maps.join("`, `"));
     }
-    text + if loaded.kept_state { "; kept its rules and counters" } else { "" }
+    text + match (loaded.kept_state, has_new_rules) {
+        (false, _) => "",
+        (true, false) => "; kept its rules and counters",
+        (true, true) => "; kept its counters",
+    }
 }
 
-fn follow_messages(interface: &str, program_id: u32) -> Result<()> {
+/// Follows the successor too if that logs, since a change of rules may replace the filter.
+fn follow_messages(interface: &str, mut program_id: u32) -> Result<()> {
     device::stop_on_signal()?;
     let mut messages = Messages::open(program_id)?;
     note("following its messages; Ctrl-C stops that, and leaves the program attached");
@@ -252,7 +291,13 @@ fn follow_messages(interface: &str, program_id: u32) -> Result<()> {
         }
         match Interface::find(interface) {
             Ok(interface) if interface.runs(program_id) => {}
-            Ok(_) | Err(Error::NoSuchInterface { .. }) => break,
+            Ok(interface) => {
+                match interface.attachments()?.iter().find(|new| new.map(Messages::MAP).is_some()) {
+                    Some(new) => (messages, program_id) = (Messages::open(new.id())?, new.id()),
+                    None => break,
+                }
+            }
+            Err(Error::NoSuchInterface { .. }) => break,
             Err(error) => return Err(error.into()),
         }
     }

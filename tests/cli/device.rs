@@ -3,6 +3,7 @@
 mod apply;
 mod bed;
 mod card;
+mod firewall;
 mod load;
 mod stats;
 mod watch;

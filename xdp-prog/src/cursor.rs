@@ -62,6 +62,46 @@ impl<'packet> Cursor<'packet> {
         (self.position <= self.end).then_some(())
     }
 
+    /// As [`Self::take`], but moves even if the packet ends first. That saves a register and a copy.
+    #[inline(always)]
+    pub fn pull<const N: usize>(&mut self) -> Option<&'packet [u8; N]> {
+        self.position = advance::<N>(self.position);
+        // SAFETY: the `N` bytes that were just passed lie inside the packet.
+        self.is_inside().then(|| unsafe { self.behind(N) })
+    }
+
+    /// Moves `count` bytes on with no check, for when the next read makes one anyway.
+    #[inline(always)]
+    pub fn leap(&mut self, count: usize) {
+        self.position = advance_by(self.position, count);
+    }
+
+    /// Whether the cursor has not been moved past the packet's end.
+    #[inline(always)]
+    pub fn is_inside(&self) -> bool {
+        self.position <= self.end
+    }
+
+    /// The `N` bytes that start `distance` before the cursor.
+    ///
+    /// # Safety
+    /// The cursor must be inside the packet and at least `distance` from its start, and `N` at most `distance`.
+    #[inline(always)]
+    pub unsafe fn behind<const N: usize>(&self, distance: usize) -> &'packet [u8; N] {
+        let start = self.position.wrapping_sub(distance);
+        // SAFETY: passed on to the caller. The assertion is there for the same reason as in `take`.
+        unsafe {
+            hint::assert_unchecked(!start.is_null());
+            &*start.cast()
+        }
+    }
+
+    /// How far the cursor is past `start`. The verifier draws no conclusion from it.
+    #[inline(always)]
+    pub fn offset_from(&self, start: Self) -> usize {
+        distance(start.position, self.position)
+    }
+
     /// The same position, which must be less than 16 KiB past `start`, without its history.
     ///
     /// The verifier walks a loop once for each distinct way of reaching it, and every combination of headers

@@ -1,10 +1,16 @@
 //! The filter's counters.
 
-use super::layout::Tally;
-use super::{Filter, Table};
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::{Deserialize, Serialize};
+use xdpfit_rules::Action;
+
+use crate::sys::Map;
 
 /// A kind of packet that the filter counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Counter {
     /// Passed to the host.
@@ -21,6 +27,8 @@ pub enum Counter {
     DropMalformed,
     /// TCP to or from port 80, whatever its verdict.
     Web,
+    /// Dropped by a rule of the ordered list, or by the default.
+    DropRule,
 }
 
 impl Counter {
@@ -33,6 +41,7 @@ impl Counter {
         Self::DropSignature,
         Self::DropMalformed,
         Self::Web,
+        Self::DropRule,
     ];
 
     /// Its name in reports, such as `drop_address`.
@@ -45,25 +54,13 @@ impl Counter {
             Self::DropSignature => "drop_signature",
             Self::DropMalformed => "drop_malformed",
             Self::Web => "web",
-        }
-    }
-
-    /// What it is the sum of. The program adds a drop only to its reason, which saves it a lookup.
-    fn tallies(self) -> &'static [Tally] {
-        match self {
-            Self::Pass => &[Tally::Pass],
-            Self::Drop => &[Tally::DropAddress, Tally::DropPort, Tally::DropSignature, Tally::DropMalformed],
-            Self::DropAddress => &[Tally::DropAddress],
-            Self::DropPort => &[Tally::DropPort],
-            Self::DropSignature => &[Tally::DropSignature],
-            Self::DropMalformed => &[Tally::DropMalformed],
-            Self::Web => &[Tally::Web],
+            Self::DropRule => "drop_rule",
         }
     }
 }
 
 /// An amount of traffic.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Traffic {
     /// The number of packets.
     pub packets: u64,
@@ -71,37 +68,87 @@ pub struct Traffic {
     pub bytes: u64,
 }
 
-impl Filter {
-    /// Reads every counter. One that cannot be read is `None`.
-    pub fn counters(&self) -> Vec<(Counter, Option<Traffic>)> {
-        let read = |index: usize| {
-            let value = self.map(Table::Counters).get(&(index as u32).to_ne_bytes()).ok()??;
-            let [packets, bytes] =
-                [value.first_chunk()?, value.last_chunk()?].map(|&half| u64::from_ne_bytes(half));
-            Some(Traffic { packets, bytes })
-        };
-        let tallies: [_; super::layout::TALLIES] = std::array::from_fn(read);
-        Counter::ALL.iter().map(|&counter| (counter, total(counter, &tallies))).collect()
+impl Traffic {
+    /// An entry of an array of counters.
+    pub(super) fn read(map: &Map, index: u32) -> io::Result<Self> {
+        map.get(&index.to_ne_bytes())?
+            .as_deref()
+            .and_then(Self::decode)
+            .ok_or_else(|| io::Error::other("a counter is missing"))
+    }
+
+    fn decode(value: &[u8]) -> Option<Self> {
+        Some(Self {
+            packets: u64::from_ne_bytes(*value.first_chunk()?),
+            bytes: u64::from_ne_bytes(*value.last_chunk()?),
+        })
+    }
+
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.wrapping_add(other.packets),
+            bytes: self.bytes.wrapping_add(other.bytes),
+        }
+    }
+
+    pub(super) fn minus(self, other: Self) -> Self {
+        Self {
+            packets: self.packets.wrapping_sub(other.packets),
+            bytes: self.bytes.wrapping_sub(other.bytes),
+        }
     }
 }
 
-fn total(counter: Counter, tallies: &[Option<Traffic>]) -> Option<Traffic> {
-    counter.tallies().iter().try_fold(Traffic::default(), |sum, &tally| {
-        let Traffic { packets, bytes } = tallies[tally as usize]?;
-        Some(Traffic { packets: sum.packets.wrapping_add(packets), bytes: sum.bytes.wrapping_add(bytes) })
-    })
+/// The traffic of each counter but [`Counter::Drop`], which is the sum of the reasons. That saves the program a lookup.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Totals(BTreeMap<Counter, Traffic>);
+
+impl Totals {
+    pub(super) fn add(&mut self, counter: Counter, traffic: Traffic) {
+        let total = self.0.entry(counter).or_default();
+        *total = total.plus(traffic);
+    }
+
+    pub(super) fn get(&self, wanted: Counter) -> Traffic {
+        let is_part = |counter| match wanted {
+            Counter::Drop => !matches!(counter, Counter::Pass | Counter::Web),
+            _ => counter == wanted,
+        };
+        self.0
+            .iter()
+            .filter(|&(&counter, _)| is_part(counter))
+            .fold(Traffic::default(), |sum, (_, &part)| sum.plus(part))
+    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// What one rule, or the default, has decided.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RuleCount {
+    /// The rule's name.
+    pub name: String,
+    /// What it does.
+    pub action: Action,
+    /// Since it came into force.
+    #[serde(flatten)]
+    pub traffic: Traffic,
+}
 
-    #[test]
-    fn a_total_is_unknown_if_a_part_is() {
-        let mut tallies = [Some(Traffic { packets: 1, bytes: 60 }); 6];
-        assert_eq!(total(Counter::Drop, &tallies), Some(Traffic { packets: 4, bytes: 240 }));
-        tallies[Tally::DropPort as usize] = None;
-        assert_eq!(total(Counter::Drop, &tallies), None);
-        assert_eq!(total(Counter::Pass, &tallies), Some(Traffic { packets: 1, bytes: 60 }));
+/// One reading of all the counters.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Counts {
+    pub(super) totals: Totals,
+    pub(super) rules: Vec<RuleCount>,
+}
+
+impl Counts {
+    /// The traffic of one kind.
+    pub fn total(&self, counter: Counter) -> Traffic {
+        self.totals.get(counter)
+    }
+
+    /// Each rule of the ordered list, and last the default. There are none until rules have been compiled.
+    pub fn rules(&self) -> &[RuleCount] {
+        &self.rules
     }
 }

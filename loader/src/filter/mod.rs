@@ -1,75 +1,41 @@
 //! Operating a loaded filter: its rules and its counters.
 //!
-//! A program counts as the filter if it has the filter's maps, so every build of it does, and so does a rewritten
-//! one. The maps are the only state: whatever was interrupted can be finished by reading them again.
+//! The filter has two forms, and a program counts as one of them if it has that form's maps. As [`load`](crate::load)
+//! loads it, it is *fixed*: the same program for any [`Rules`]. [`apply`] replaces it with a program that is *compiled*
+//! for a [`Policy`]. Rules and counts pass from either form to the other.
+//!
+//! The maps are the only state: whatever was interrupted can be finished by reading them again.
 
+mod apply;
+mod compiled;
 mod counters;
+mod fixed;
 mod layout;
+mod ledger;
+mod lock;
 mod queue;
 mod rule;
 mod rules;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::io;
 
-pub use counters::{Counter, Traffic};
+pub use apply::{Applied, ApplyRequest, apply};
+pub use counters::{Counter, Counts, RuleCount, Traffic};
+pub(crate) use fixed::has_maps_of_filter;
 pub use queue::{Action, Change, Queue};
 pub use rule::{Protocol, Rule, RuleError, Signature};
 pub use rules::Rules;
-use xdpfit_bpf::{MapDef, MapId, MapKind, Program};
+use xdpfit_bpf::Program;
+use xdpfit_rules::Policy;
 
+use self::compiled::CompiledMaps;
+use self::fixed::{FixedMaps, Table};
 use crate::instance::{Home, Instance};
-use crate::sys::{Entries, Map};
-use crate::{Attachment, Error, Interface, Mode, Record, load};
+use crate::{Attachment, Error, Interface, Mode, Record};
 
-/// How many changes one call to [`Filter::send`] makes: a few milliseconds' worth on either side.
-const HOST_BATCH: usize = 32_768;
-const CARD_BATCH: usize = 32;
-
-/// One of the filter's maps. Rules are sent in this order, so the few do not wait behind the many.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Table {
-    Signature,
-    Ports,
-    Addresses,
-    Counters,
-}
-
-impl Table {
-    /// Counters come last, so that a copy of them is as fresh as can be.
-    const ALL: [Self; 4] = [Self::Signature, Self::Ports, Self::Addresses, Self::Counters];
-
-    fn def(self) -> MapDef {
-        let (name, kind, key_size, value_size, capacity) = match self {
-            Self::Signature => ("block_signature", MapKind::HASH, 4, size_of::<layout::Matcher>(), 1),
-            Self::Ports => ("block_ports", MapKind::HASH, 4, 1, layout::MAX_PORTS),
-            Self::Addresses => ("block_addresses", MapKind::HASH, 16, 1, layout::MAX_ADDRESSES),
-            Self::Counters => ("filter_counters", MapKind::ARRAY, 4, 16, layout::TALLIES),
-        };
-        MapDef::new(name, kind, key_size, value_size as u32, capacity as u32)
-    }
-
-    fn is(self, def: &MapDef) -> bool {
-        let shape = |def: &MapDef| (def.kind, def.key_size, def.value_size, def.max_entries);
-        let own = self.def();
-        def.name == own.name && shape(def) == shape(&own)
-    }
-
-    fn id_in(self, program: &Program) -> Option<MapId> {
-        program
-            .used_maps()
-            .into_iter()
-            .find(|id| program.maps.get(id.index()).is_some_and(|def| self.is(def)))
-    }
-}
-
-pub(crate) fn has_maps_of_filter(program: &Program) -> bool {
-    Table::ALL.iter().all(|table| table.id_in(program).is_some())
-}
-
-/// The filter on an interface.
+/// The filter on an interface. It stands for one program: once that has been replaced, open the filter again.
 #[derive(Debug)]
 pub struct Filter {
     interface: String,
@@ -77,12 +43,17 @@ pub struct Filter {
     home: Home,
     program_id: u32,
     record: Record,
-    /// By [`Table`].
-    maps: Vec<Map>,
+    form: Form,
+}
+
+#[derive(Debug)]
+enum Form {
+    Fixed(FixedMaps),
+    Compiled(CompiledMaps),
 }
 
 impl Filter {
-    /// How many bytes of a payload are searched for the signature.
+    /// How many bytes of a payload are searched for a signature.
     pub const SCAN_DEPTH: usize = layout::SCAN_DEPTH;
 
     /// Opens the filter that xdpfit has loaded on `interface`.
@@ -92,17 +63,16 @@ impl Filter {
 
     pub(crate) fn among(interface: &Interface, attachments: &[Attachment]) -> Result<Self, Error> {
         for attachment in attachments {
-            let find = |table: &Table| attachment.program.maps.iter().find(|(def, _)| table.is(def));
-            let maps: Option<Vec<_>> = Table::ALL.iter().map(find).collect();
-            if let (Some(maps), Some(record)) = (maps, &attachment.record) {
-                let maps = maps.iter().map(|(_, map)| map.try_clone()).collect::<io::Result<_>>();
+            let fixed = || FixedMaps::of(attachment).map(|maps| maps.map(Form::Fixed));
+            let form = CompiledMaps::of(attachment).map(|maps| maps.map(Form::Compiled)).or_else(fixed);
+            if let (Some(form), Some(record)) = (form, &attachment.record) {
                 return Ok(Self {
                     interface: interface.name.clone(),
                     mode: attachment.mode,
                     home: Home::of(interface, attachment.mode),
                     program_id: attachment.id,
                     record: record.clone(),
-                    maps: maps.map_err(|cause| Error::system("open the filter's maps", cause))?,
+                    form: form.map_err(|cause| Error::system("open the filter's maps", cause))?,
                 });
             }
         }
@@ -120,61 +90,101 @@ impl Filter {
         &self.record
     }
 
+    /// The kernel's id for its program.
+    pub fn program_id(&self) -> u32 {
+        self.program_id
+    }
+
     /// Whether this very program is on `interface`.
     pub fn is_attached_to(&self, interface: &Interface) -> bool {
         interface.runs(self.program_id)
     }
 
-    /// Reads the rules that are in force.
-    pub fn rules(&self) -> Result<Rules, Error> {
-        let read = || {
-            let signature = self.map(Table::Signature).get(&rule::SIGNATURE_KEY)?;
-            let (ports, addresses) = (self.map(Table::Ports).keys()?, self.map(Table::Addresses).keys()?);
-            Ok(Rules::decode(signature.as_deref(), &ports, &addresses))
+    /// Whether its program was compiled for its rules.
+    pub fn is_compiled(&self) -> bool {
+        matches!(self.form, Form::Compiled(_))
+    }
+
+    /// Reads all the rules that are in force.
+    pub fn policy(&self) -> Result<Policy, Error> {
+        let policy = match &self.form {
+            Form::Fixed(maps) => maps.rules().map(|rules| Policy::default().with_block(rules.to_block(&[]))),
+            Form::Compiled(maps) => maps.policy(),
         };
-        read().map_err(|cause| self.failed("read", cause))
+        policy.map_err(|cause| self.failed("read", cause))
+    }
+
+    /// Reads the single addresses, the ports and the signature that are blocked. [`Self::policy`] has the rest.
+    pub fn rules(&self) -> Result<Rules, Error> {
+        match &self.form {
+            Form::Fixed(maps) => maps.rules().map_err(|cause| self.failed("read", cause)),
+            Form::Compiled(_) => Rules::of_block(self.policy()?.block()),
+        }
     }
 
     /// Sends the next few changes of `queue`, and returns how many. After an error the queue is no longer the
     /// difference: start again from [`Self::rules`].
+    ///
+    /// A compiled filter takes them all at once, through [`apply`], and so may be replaced.
     pub fn send(&self, queue: &mut Queue) -> Result<usize, Error> {
-        let batch = queue.take_alike(if self.home == Home::Host { HOST_BATCH } else { CARD_BATCH });
-        let Some(first) = batch.first() else { return Ok(0) };
-        let (map, mut entries) = (self.map(first.rule.table()), Entries::default());
-        batch.iter().for_each(|change| change.rule.encode(&mut entries));
-        let sent = match first.action {
-            Action::Remove => map.remove_all(&entries.keys),
-            Action::Add => map.set_all(&entries),
-        };
-        sent.map(|()| batch.len()).map_err(|cause| self.failed("update", cause))
+        if let Form::Fixed(maps) = &self.form {
+            return maps.send(queue, self.home).map_err(|cause| self.failed("update", cause));
+        }
+        let (changes, interface) = (std::mem::take(queue), Interface::find(&self.interface)?);
+        if !changes.is_empty() {
+            let policy = Self::open(&interface)?.policy()?;
+            let block =
+                Rules::of_block(policy.block())?.after(&changes)?.to_block(policy.block().addresses());
+            apply(&interface, &ApplyRequest::new(Some(&policy.with_block(block))))?;
+        }
+        Ok(changes.iter().len())
     }
 
-    /// Loads `program` as this filter's successor: with the same maps if it lives in the same place, and with
-    /// copies of them if not.
+    /// Reads every counter, those of the rules too.
+    pub fn counts(&self) -> Result<Counts, Error> {
+        let counts = match &self.form {
+            Form::Fixed(maps) => maps.totals().map(|totals| Counts { totals, rules: Vec::new() }),
+            Form::Compiled(maps) => maps.counts(),
+        };
+        counts.map_err(|cause| self.failed("read the counters of", cause))
+    }
+
+    /// Reads the counter of each kind of packet. One that cannot be read is `None`.
+    pub fn counters(&self) -> Vec<(Counter, Option<Traffic>)> {
+        let counts = self.counts().ok();
+        Counter::ALL
+            .iter()
+            .map(|&counter| (counter, counts.as_ref().map(|counts| counts.total(counter))))
+            .collect()
+    }
+
+    /// Loads the fixed filter's `program` as this one's successor: with the same maps if it can, and with copies if not.
     pub(crate) fn hand_over(self, program: &Program, home: Home) -> Result<Instance, Error> {
-        let ids = Table::ALL.iter().filter_map(|table| table.id_in(program));
-        if home == self.home {
-            return load::instantiate(program, home, ids.zip(self.maps).collect());
+        match self.form {
+            Form::Fixed(maps) if home == self.home => maps.share_with(program, home),
+            _ => self.copy_to(program, home),
         }
-        // The copy must follow the load: only then does a card's driver know which words are counters.
-        let successor = load::instantiate(program, home, BTreeMap::new())?;
-        for (id, map) in ids.zip(&self.maps) {
-            let copied = map.entries().and_then(|entries| successor.maps[&id].set_all(&entries));
-            copied.map_err(|cause| self.failed("copy", cause))?;
-        }
+    }
+
+    fn copy_to(&self, program: &Program, home: Home) -> Result<Instance, Error> {
+        let mut queue = Queue::between(&Rules::default(), &Rules::of_whole(&self.policy()?)?);
+        let (successor, maps) = FixedMaps::create(program, home)?;
+        while maps.send(&mut queue, home).map_err(|cause| self.failed("copy", cause))? > 0 {}
+        // The counters come last, so that their copy is as fresh as can be.
+        maps.set_totals(self.counts()?.totals).map_err(|cause| self.failed("copy", cause))?;
         Ok(successor)
     }
 
-    fn map(&self, table: Table) -> &Map {
-        &self.maps[table as usize]
-    }
-
     fn failed(&self, verb: &str, cause: io::Error) -> Error {
-        let cause = match cause.raw_os_error() {
-            Some(libc::ENODEV) => return Error::NoSuchInterface { interface: self.interface.clone() },
-            Some(libc::E2BIG) => io::Error::other("a map is full, so something else is writing to it"),
-            _ => cause,
-        };
-        Error::system(format_args!("{verb} the rules on {}", self.interface), cause)
+        failed(&self.interface, verb, cause)
     }
+}
+
+fn failed(interface: &str, verb: &str, cause: io::Error) -> Error {
+    let cause = match cause.raw_os_error() {
+        Some(libc::ENODEV) => return Error::NoSuchInterface { interface: interface.to_owned() },
+        Some(libc::E2BIG) => io::Error::other("a map is full, so something else is writing to it"),
+        _ => cause,
+    };
+    Error::system(format_args!("{verb} the rules on {interface}"), cause)
 }

@@ -19,7 +19,7 @@ const PRESENT: u8 = 1;
 pub enum RuleError {
     #[error("this is not an IPv4 or IPv6 address")]
     NotAnAddress,
-    #[error("this is a prefix, but a card can only match single addresses: list each one")]
+    #[error("this is a prefix, but these rules have only single addresses; a `Policy` takes prefixes")]
     Prefix,
     #[error("a port is written as \"tcp/23\" or \"udp/1900\", with a number up to 65535")]
     NotAPort,

@@ -1,14 +1,16 @@
-//! A whole set of rules. Its addresses may be very many, and are kept as a sorted list.
+//! A whole set of rules for the fixed filter. Its addresses may be very many, and are kept as a sorted list.
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use rustc_hash::FxHashSet;
+use xdpfit_rules::{AddressRange, Block, Policy};
 
 use super::layout::{MAX_ADDRESSES, port_key};
 use super::rule::key_of;
-use super::{Protocol, Rule, RuleError, Signature};
+use super::{Action, Protocol, Queue, Rule, RuleError, Signature};
+use crate::Error;
 
 /// A set of rules that fits the filter's maps.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -69,6 +71,56 @@ impl Rules {
         self.signature.is_some()
     }
 
+    /// The single addresses, the ports and the signature of `block`.
+    pub(super) fn of_block(block: &Block) -> Result<Self, Error> {
+        let protocol = |number| if number == Protocol::Tcp as u8 { Protocol::Tcp } else { Protocol::Udp };
+        let mut rules = Self {
+            ports: block.ports().map(|(number, port)| (protocol(number), port)).collect(),
+            ..Self::default()
+        };
+        if let Some(bytes) = block.signature() {
+            Rule::signature(bytes).and_then(|rule| rules.insert(rule)).map_err(unsupported)?;
+        }
+        let keys = block.addresses().iter().filter_map(|range| range.single()).map(key_of);
+        rules.insert_addresses(keys.collect()).map_err(|(_, error)| unsupported(error))?;
+        Ok(rules)
+    }
+
+    /// All of `policy`, if the fixed filter can hold it.
+    pub(super) fn of_whole(policy: &Policy) -> Result<Self, Error> {
+        if policy.is_only_block() && policy.block().addresses().iter().all(|range| range.single().is_some()) {
+            return Self::of_block(policy.block());
+        }
+        Err(unsupported(
+            "this program has the fixed filter's maps, which hold only single addresses, ports and a signature, and the \
+             rules have more\nhelp: load the built-in filter with `--rules`; or, to give up the rules, unload first",
+        ))
+    }
+
+    /// These rules, and those of `others` that are more than one address.
+    pub(super) fn to_block(&self, others: &[AddressRange]) -> Block {
+        let ranges = others.iter().copied().filter(|range| range.single().is_none());
+        let addresses = self.addresses.iter().map(|&key| IpAddr::V6(key).into()).chain(ranges);
+        let ports = self.ports.iter().map(|&(protocol, port)| (protocol as u8, port));
+        Block::new(addresses, ports, self.signature.as_ref().map(Signature::bytes))
+    }
+
+    /// What is left once the changes of `queue` are made.
+    pub(super) fn after(&self, queue: &Queue) -> Result<Self, Error> {
+        let with =
+            |action| queue.iter().filter(move |change| change.action == action).map(|change| change.rule);
+        let (lifted, none) = (FxHashSet::from_iter(with(Action::Remove)), Self::default());
+        let (mut rules, mut keys) = (Self::default(), Vec::new());
+        for rule in self.without(&none).filter(|rule| !lifted.contains(rule)).chain(with(Action::Add)) {
+            match rule {
+                Rule::Address(address) => keys.push(key_of(address)),
+                _ => rules.insert(rule).map_err(unsupported)?,
+            }
+        }
+        rules.insert_addresses(keys).map_err(|(_, error)| unsupported(error))?;
+        Ok(rules)
+    }
+
     /// The rules that `other` lacks.
     pub(super) fn without<'a>(&'a self, other: &'a Self) -> impl Iterator<Item = Rule> {
         let signature = self.signature.filter(|_| self.signature != other.signature).map(Rule::Signature);
@@ -95,6 +147,10 @@ impl Rules {
             addresses: sorted(addresses.as_chunks::<16>().0.iter().copied().map(Ipv6Addr::from).collect()),
         }
     }
+}
+
+fn unsupported(problem: impl ToString) -> Error {
+    Error::Unsupported(problem.to_string())
 }
 
 fn sorted(mut keys: Vec<Ipv6Addr>) -> Vec<Ipv6Addr> {

@@ -4,7 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use aya_obj::generated::{bpf_attr, bpf_cmd};
+use aya_obj::generated::{BPF_F_LOCK, bpf_attr, bpf_cmd};
 use xdpfit_bpf::MapDef;
 
 use super::{ENOTSUPP, address, address_mut, bpf, bpf_open, object_name, raw};
@@ -84,6 +84,10 @@ impl Map {
         Ok(Self { fd: self.fd.try_clone()?, ..*self })
     }
 
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     pub(crate) fn value_size(&self) -> usize {
         self.value_size
     }
@@ -110,12 +114,21 @@ impl Map {
     }
 
     /// Stores every entry, in order.
-    pub(crate) fn set_all(&self, Entries { keys, values }: &Entries) -> io::Result<()> {
+    pub(crate) fn set_all(&self, entries: &Entries) -> io::Result<()> {
+        self.store(entries, 0)
+    }
+
+    /// As [`Self::set_all`] for a map on the host whose values have a lock. An entry that exists stays where it is.
+    pub(crate) fn set_all_in_place(&self, entries: &Entries) -> io::Result<()> {
+        self.store(entries, BPF_F_LOCK.into())
+    }
+
+    fn store(&self, Entries { keys, values }: &Entries, flags: u64) -> io::Result<()> {
         let count = keys.len() / self.key_size;
         assert_eq!(values.len(), count * self.value_size);
         // SAFETY: both buffers hold `count` items.
         match unsafe {
-            self.batch(bpf_cmd::BPF_MAP_UPDATE_BATCH, count, address(keys), address(values), [0; 2])
+            self.batch(bpf_cmd::BPF_MAP_UPDATE_BATCH, count, address(keys), address(values), [0; 2], flags)
         }
         .0
         {
@@ -132,7 +145,7 @@ impl Map {
         let count = keys.len() / self.key_size;
         // SAFETY: `keys` holds `count` keys.
         let (result, done) =
-            unsafe { self.batch(bpf_cmd::BPF_MAP_DELETE_BATCH, count, address(keys), 0, [0; 2]) };
+            unsafe { self.batch(bpf_cmd::BPF_MAP_DELETE_BATCH, count, address(keys), 0, [0; 2], 0) };
         let rest = match result {
             Err(error) if lacks_batches(&error) => keys,
             // A batch stops at a key that is absent.
@@ -182,7 +195,7 @@ impl Map {
             let (keys_at, values_at) = (address_mut(&mut keys), address_mut(&mut values));
             // SAFETY: both buffers have room for `room` items, and `position` for either kind of position.
             let (result, count) =
-                unsafe { self.batch(bpf_cmd::BPF_MAP_LOOKUP_BATCH, room, keys_at, values_at, positions) };
+                unsafe { self.batch(bpf_cmd::BPF_MAP_LOOKUP_BATCH, room, keys_at, values_at, positions, 0) };
             let has_more = exists(result)?;
             entries.keys.extend(&keys[..count * self.key_size]);
             entries.values.extend(&values[..count * self.value_size]);
@@ -231,10 +244,11 @@ impl Map {
         keys: u64,
         values: u64,
         [in_batch, out_batch]: [u64; 2],
+        flags: u64,
     ) -> (io::Result<()>, usize) {
         let fill = |attr: &mut bpf_attr| {
             attr.batch.map_fd = raw(self.as_fd());
-            attr.batch.count = count as u32;
+            (attr.batch.count, attr.batch.elem_flags) = (count as u32, flags);
             (attr.batch.keys, attr.batch.values) = (keys, values);
             (attr.batch.in_batch, attr.batch.out_batch) = (in_batch, out_batch);
         };

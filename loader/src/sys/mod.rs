@@ -20,7 +20,7 @@ pub use host::has_writer;
 pub(crate) use host::{offloads_checksums, raise_locked_memory_limit};
 pub(crate) use map::{Entries, Map, MapExtras};
 pub(crate) use objects::{
-    OpenProgram, bind_map, detach_link, find_xdp_link, map_id, open_program, pin, program_id,
+    OpenProgram, bind_map, detach_link, find_xdp_link, map_id, open_map, open_program, pin, program_id,
 };
 pub(crate) use program::{ProgramSpec, load_btf, load_program, test_run};
 

@@ -35,7 +35,7 @@ pub(crate) fn open_program(id: u32) -> io::Result<OpenProgram> {
     Ok(OpenProgram { fd, name: text(&info.name), maps })
 }
 
-fn open_map(id: u32) -> io::Result<(MapDef, Map)> {
+pub(crate) fn open_map(id: u32) -> io::Result<(MapDef, Map)> {
     let fd = open(bpf_cmd::BPF_MAP_GET_FD_BY_ID, id)?;
     // SAFETY: `fd` is a map.
     let info: bpf_map_info = unsafe { info(fd.as_fd(), |_| {}) }?;

@@ -25,7 +25,8 @@ fn the_objects_were_built_from_these_sources() {
     let sums = sums.unwrap();
     let stale = String::from_utf8_lossy(&sums.stdout);
     assert!(sums.status.success(), "the objects are stale; run `cargo xtask build-ebpf`\n{stale}");
-    assert_eq!(files_in(&root().join("loader/objects"), "o").len(), every_build().count());
+    let compiled_forms = every_build().filter(|(built_in, _)| built_in.is_filter()).count();
+    assert_eq!(files_in(&root().join("loader/objects"), "o").len(), every_build().count() + compiled_forms);
 }
 
 #[test]

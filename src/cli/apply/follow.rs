@@ -2,10 +2,12 @@
 //!
 //! Changes are found by comparing each path's metadata, which sees through renames, swapped links and network
 //! filesystems. That cannot tell a file that is half written from one that is finished, and reading an emptied file
-//! would lift every rule. So inotify on the files' folders tells when a writer has started and not yet closed.
+//! would lift every rule. So inotify on the files' folders tells when a writer has started and not yet closed. A
+//! writer that began before its file was watched is found by asking the kernel for a lease.
 
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -16,9 +18,11 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
-use xdpfit_loader::filter::Rules;
+use xdpfit_loader::has_writer;
 
-use super::rules_file;
+use super::rules;
+use crate::cli::common::terminal::note;
+use crate::rules::Policy;
 
 const POLL_PERIOD: Duration = Duration::from_millis(50);
 
@@ -72,27 +76,44 @@ impl Follower {
     }
 
     /// Waits until the files are whole and differ from the last reading, and reads them.
-    pub(super) fn next_version(&mut self) -> Result<Rules> {
+    pub(super) fn next_version(&mut self) -> Result<Policy> {
         loop {
             self.take_events();
             let is_open = self.writers.values().flatten().any(|write| write.elapsed() < WRITER_PATIENCE);
+            let is_open = is_open || self.file_being_written().is_some();
             if !is_open && (self.was_written || self.stamps.iter().any(|(path, old)| stamp(path) != *old)) {
-                let rules = self.read();
+                let policy = self.read();
+                if let Some(path) = self.file_being_written() {
+                    note(format_args!("waiting for the writer of {} to close it", path.display()));
+                    self.was_written = true;
+                }
                 thread::sleep(EVENT_DELAY);
                 self.take_events();
                 if !self.was_written {
-                    return rules;
+                    return policy.inspect(|policy| rules::warn_of_hidden_rules(&self.path, policy));
                 }
             }
             thread::sleep(POLL_PERIOD);
         }
     }
 
-    fn read(&mut self) -> Result<Rules> {
+    /// One of the files that were last read, if a process has it open for writing and has not been quiet for long.
+    fn file_being_written(&self) -> Option<&Path> {
+        let is_being_written = |path: &&Path| {
+            let written =
+                fs::metadata(path).ok().filter(fs::Metadata::is_file).and_then(|file| file.modified().ok());
+            let is_recent =
+                written.is_some_and(|written| written.elapsed().unwrap_or_default() < WRITER_PATIENCE);
+            is_recent && File::open(path).is_ok_and(|file| has_writer(&file))
+        };
+        self.stamps.iter().map(|(path, _)| &**path).find(is_being_written)
+    }
+
+    fn read(&mut self) -> Result<Policy> {
         self.was_written = false;
         self.stamps.clear();
         self.writers.clear();
-        rules_file::read(&self.path, &mut |path| {
+        rules::read_checking(&self.path, &mut |path| {
             self.writers.extend(watch_folder(&self.inotify, path).map(|entry| (entry, None)));
             self.stamps.push((path.to_owned(), stamp(path)));
             // Opening a pipe would wait for ever.

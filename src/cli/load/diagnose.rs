@@ -21,6 +21,9 @@ const XDP_REDIRECT: u64 = 4;
 /// How much of the kernel's log is shown when nothing better is known.
 const LOG_LINES: usize = 20;
 
+pub(super) const CANNOT_LOG: &str = "a program that logs cannot be offloaded: aya-log needs a ring buffer and global \
+    data, and a card has neither\nhelp: load a build without logging, or use `--mode native`";
+
 /// Stops what must not reach the driver. Returns everything else that `check` has against the program, which is shown
 /// once the driver has had its say: the real card may be roomier than `profile`.
 pub(super) fn before_offload(
@@ -30,9 +33,7 @@ pub(super) fn before_offload(
     logs: bool,
 ) -> Result<Vec<Problem>> {
     if logs {
-        let reason = "a program that logs cannot be offloaded: aya-log needs a ring buffer and global data, and a \
-                      card has neither\nhelp: load a build without logging, or use `--mode native`";
-        return Err(Failure(reason.to_owned()).into());
+        return Err(Failure(CANNOT_LOG.to_owned()).into());
     }
     let problems = Problem::all(&file.to_string_lossy(), program, profile, &assess(program, profile));
     if problems.iter().any(|problem| problem.kind == Kind::Crash) {

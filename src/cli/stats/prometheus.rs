@@ -28,6 +28,7 @@ const FAMILIES: [Family; 3] = [
             (Counter::DropPort, r#",reason="port""#),
             (Counter::DropSignature, r#",reason="signature""#),
             (Counter::DropMalformed, r#",reason="malformed""#),
+            (Counter::DropRule, r#",reason="rule""#),
         ],
     },
     Family { prefix: "web_", help: "to or from TCP port 80", members: &[(Counter::Web, "")] },
@@ -43,7 +44,7 @@ pub(super) enum Sequence {
 }
 
 pub(super) fn exposition(snapshot: &Snapshot, interval: Option<&Interval>, sequence: Sequence) -> String {
-    let interface = snapshot.interface.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let interface = escaped(&snapshot.interface);
     let time = snapshot.time.duration_since(UNIX_EPOCH).ok().filter(|_| sequence != Sequence::Only);
     let time = time.map(|time| format!(" {}", time.as_millis())).unwrap_or_default();
     let mut text = String::new();
@@ -91,5 +92,31 @@ pub(super) fn exposition(snapshot: &Snapshot, interval: Option<&Interval>, seque
             }
         }
     }
+    let labels = snapshot
+        .rules
+        .iter()
+        .map(|rule| format!(r#",rule="{}",action="{}""#, escaped(&rule.name), rule.action));
+    let labels = Vec::from_iter(labels);
+    for (unit, name, noun) in [(Unit::Packets, "packets", "Packets"), (Unit::Bytes, "bytes", "Bytes")] {
+        let samples = |value: &dyn Fn(usize) -> Option<String>| {
+            labels.iter().enumerate().map(|(index, labels)| (&**labels, value(index))).collect()
+        };
+        let totals = samples(&|index| Some(unit.of(snapshot.rules[index].traffic).to_string()));
+        metric(&format!("rule_{name}_total"), "counter", &format!("{noun} by the rule that decided"), totals);
+        if let Some(interval) = interval {
+            let rates = samples(&|index| Some(interval.rule_rates[index].get(unit)?.to_string()));
+            metric(
+                &format!("rule_{name}_per_second"),
+                "gauge",
+                &format!("{noun} a second by the rule that decided"),
+                rates,
+            );
+        }
+    }
     text
+}
+
+/// As the value of a label.
+fn escaped(text: &str) -> String {
+    text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n")
 }

@@ -3,13 +3,14 @@
 //! A counter that has gone down was reset. So was one that has gone up, if the maps are not the same ones; each
 //! reading therefore carries the time at which they were created.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
-use xdpfit_loader::filter::{Counter, Filter};
+use xdpfit_loader::filter::{Counter, Filter, RuleCount, Traffic};
 use xdpfit_loader::{Error, Interface};
 
 pub(super) const VERSION: u32 = 1;
@@ -19,6 +20,12 @@ pub(super) const VERSION: u32 = 1;
 pub(super) enum Unit {
     Packets,
     Bytes,
+}
+
+impl Unit {
+    pub(super) fn of(self, traffic: Traffic) -> u64 {
+        if self == Self::Bytes { traffic.bytes } else { traffic.packets }
+    }
 }
 
 pub(super) const UNITS: [Unit; 2] = [Unit::Packets, Unit::Bytes];
@@ -90,17 +97,17 @@ pub(super) struct Snapshot {
     #[serde(with = "humantime_serde")]
     pub(super) since: Option<SystemTime>,
     pub(super) counters: Figures<u64>,
+    /// A report is of the totals, and does not read these.
+    #[serde(skip_deserializing, skip_serializing_if = "Vec::is_empty")]
+    pub(super) rules: Vec<RuleCount>,
 }
 
 impl Snapshot {
     /// Reads the counters. If that fails they are all unknown, and the reason comes with them.
     pub(super) fn take(interface: &str) -> (Self, Result<(), Error>) {
         let filter = Interface::find(interface).and_then(|interface| Filter::open(&interface));
-        let readings = filter.as_ref().map(Filter::counters).unwrap_or_default();
-        let counters = Figures::from_fn(|counter, unit| {
-            let traffic = readings.iter().find(|(read, _)| *read == counter)?.1?;
-            Some(if unit == Unit::Bytes { traffic.bytes } else { traffic.packets })
-        });
+        let counts = filter.as_ref().ok().and_then(|filter| filter.counts().ok());
+        let counters = Figures::from_fn(|counter, unit| Some(unit.of(counts.as_ref()?.total(counter))));
         let since = filter.as_ref().ok().map(|filter| filter.record().since);
         let snapshot = Self {
             version: VERSION,
@@ -108,6 +115,7 @@ impl Snapshot {
             interface: interface.to_owned(),
             since,
             counters,
+            rules: counts.map(|counts| counts.rules().to_vec()).unwrap_or_default(),
         };
         (snapshot, filter.map(drop))
     }
@@ -122,6 +130,23 @@ pub(super) struct Interval {
     pub(super) changes: Figures<u64>,
     /// For each second.
     pub(super) rates: Figures<f64>,
+    /// For each rule of the later snapshot.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(super) rule_rates: Vec<RuleRates>,
+}
+
+/// Unknown for a rule that is new, or whose count has started again.
+#[derive(Serialize)]
+pub(super) struct RuleRates {
+    name: String,
+    packets: Option<f64>,
+    bytes: Option<f64>,
+}
+
+impl RuleRates {
+    pub(super) fn get(&self, unit: Unit) -> Option<f64> {
+        if unit == Unit::Bytes { self.bytes } else { self.packets }
+    }
 }
 
 impl Interval {
@@ -136,6 +161,14 @@ impl Interval {
             pair(counter, unit).filter(|_| !reset).map(|(old, new)| new - old)
         });
         let rates = Figures::from_fn(|counter, unit| Some(changes.get(counter, unit)? as f64 / seconds?));
-        Self { seconds, reset, changes, rates }
+        let before: HashMap<_, _> = earlier.rules.iter().map(|rule| (&rule.name, rule)).collect();
+        let rule_rates = later.rules.iter().map(|rule| {
+            let before = before.get(&rule.name).filter(|before| !reset && before.action == rule.action);
+            let [packets, bytes] = UNITS.map(|unit| {
+                Some(unit.of(rule.traffic).checked_sub(unit.of(before?.traffic))? as f64 / seconds?)
+            });
+            RuleRates { name: rule.name.clone(), packets, bytes }
+        });
+        Self { seconds, reset, changes, rates, rule_rates: rule_rates.collect() }
     }
 }

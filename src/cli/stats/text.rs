@@ -22,7 +22,27 @@ pub(super) fn counters(snapshot: &Snapshot, interval: Option<&Interval>) -> Stri
     });
     let since = snapshot.since.map(|since| format!(", counting since {}", format_rfc3339_seconds(since)));
     let (interface, time) = (safe(&snapshot.interface), format_rfc3339_seconds(snapshot.time));
-    format!("{interface} at {time}{}\n{}", since.unwrap_or_default(), table(header, 1.., rows))
+    let totals = table(header, 1.., rows);
+    format!("{interface} at {time}{}\n{totals}{}", since.unwrap_or_default(), rules(snapshot, interval))
+}
+
+/// Nothing if there is only the default, since the totals then say it all.
+fn rules(snapshot: &Snapshot, interval: Option<&Interval>) -> String {
+    if snapshot.rules.len() <= 1 {
+        return String::new();
+    }
+    let mut header = vec!["rule", "action", "packets", "bytes"];
+    header.extend(interval.iter().flat_map(|_| ["packets/s", "bytes/s"]));
+    let rows = snapshot.rules.iter().enumerate().map(|(index, rule)| {
+        let mut cells = vec![rule.name.clone(), rule.action.to_string()];
+        cells.extend(UNITS.map(|unit| unit.of(rule.traffic).to_string()));
+        let rate = |interval: &Interval, unit| {
+            cell(interval.rule_rates[index].get(unit).map(|rate| format!("{rate:.1}")), interval.reset)
+        };
+        cells.extend(interval.iter().flat_map(|interval| UNITS.map(|unit| rate(interval, unit))));
+        cells
+    });
+    format!("\n{}", table(header, 2.., rows))
 }
 
 /// A table that is too long to hold: every row is measured first, and printed afterwards.

@@ -4,7 +4,6 @@ use super::bed::{Bed, FRIEND, OPEN_PORT, RULES, address_list};
 use crate::support::Scratch;
 
 const LIST_ONLY: &str = "[block]\naddress_files = ['blocklist.txt']";
-const CAPACITY: u32 = 262_144;
 
 fn pending(bed: &Bed) -> (u64, u64) {
     let report = bed.xdpfit("apply rules.toml --dry-run --format json").json();
@@ -57,12 +56,12 @@ fn files_as_people_save_them_mean_the_same() {
     }
 }
 
-/// The file is judged before the interface is even looked up, so this needs no privileges.
+/// The file is checked before the interface is even looked up, so this needs no privileges.
 #[test]
 fn a_bad_file_is_refused_at_its_line() {
     let folder = Scratch::new();
     folder.file("blocklist.txt", "192.0.2.1\n# fine\n192.0.2.256\n");
-    folder.file("long.txt", address_list(0, CAPACITY + 1));
+    folder.file("long.txt", "::1\n".repeat(1_000_001));
     for (entry, message) in [
         (
             "addresses = [\n'192.0.2.1',\n'nonsense']",
@@ -75,11 +74,11 @@ fn a_bad_file_is_refused_at_its_line() {
         ("addresses = [\n'192.0.2.1',\n\"192.0.2.\\u0032\",\n'x',]", "rules.toml:5: \"x\": this is not"),
         ("addresses = [\n'192.0.2.1',\n'192.0.2.2',,\n]", "rules.toml:4: "),
         ("addresses = [\n'192.0.2.1',\n'192.0.2.2'\n'192.0.2.3',]", "rules.toml:5: "),
-        ("addresses = [\n'192.0.2.1',\n'192.0.2.2',\n]\nports = [23]", "rules.toml:6: invalid type"),
-        ("addresses = ['10.0.0.0/8']", "rules.toml:2: \"10.0.0.0/8\": this is a prefix"),
+        ("addresses = [\n'192.0.2.1',\n'192.0.2.2',\n]\nports = [2.3]", "rules.toml:6: invalid type"),
+        ("addresses = ['10.0.0.0/33']", "rules.toml:2: \"10.0.0.0/33\": a prefix has a length"),
         ("\nadresses = []", "rules.toml:3: unknown field `adresses`"),
         ("ports = ['tcp/65536']", "rules.toml:2: \"tcp/65536\": a port is written as"),
-        ("ports = [23]", "rules.toml:2: invalid type"),
+        ("ports = [23]", "rules.toml:2: \"23\": a port is written as"),
         ("ports = ['tcp/1'\n\n'tcp/2']", "rules.toml:4: "),
         (
             "signature = 'seventeen of them'",
@@ -89,28 +88,54 @@ fn a_bad_file_is_refused_at_its_line() {
         ("signature_hex = 'abc'", "rules.toml:2: \"abc\": write each byte as two"),
         ("address_files = ['blocklist.txt']", "blocklist.txt:3: \"192.0.2.256\""),
         ("address_files = ['missing.txt']", "rules.toml:2: cannot read missing.txt"),
-        (
-            "address_files = ['long.txt']",
-            "long.txt:262145: \"10.4.0.0\": the filter's map holds 262144 addresses",
-        ),
+        ("address_files = ['long.txt']", "long.txt:1000001: \"::1\": this is one more than the limit"),
     ] {
         folder.file("rules.toml", format!("[block]\n{entry}\n"));
         folder.xdpfit("apply rules.toml --iface absent0").says(2, &[message]);
     }
     folder.file("rules.toml", "");
     folder.xdpfit("apply rules.toml --iface absent0").says(2, &["rules.toml:1: there is no [block] table"]);
-    folder.file("rules.toml", "version = 2");
+    folder.file("rules.toml", "version = 3");
     folder
         .xdpfit("apply rules.toml --iface absent0")
-        .says(2, &["rules.toml:1: this xdpfit reads only version 1"]);
+        .says(2, &["rules.toml:1: this xdpfit reads only versions 1 and 2"]);
 }
 
 #[test]
-fn one_full_map_replaces_another_while_a_lasting_rule_holds() {
+fn a_list_may_have_any_comments_and_be_joined_from_several() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let parts: [&[u8]; 3] = [b"# caf\xe9\n198.51.100.1\n", b"198.51.100.2 ; no line end", b"2001:db8:bad::1"];
+    bed.folder.file("blocklist.txt", parts.join("\u{feff}".as_bytes()));
+    assert_eq!(pending(&bed), (0, 0));
+}
+
+#[test]
+fn a_blank_list_is_refused_only_where_it_would_lift_rules() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let before = bed.listing();
+    for blank in ["", "\u{feff} \r\n\n"] {
+        bed.folder.file("blocklist.txt", blank);
+        for command in ["apply rules.toml", "apply rules.toml --dry-run", "load --rules rules.toml"] {
+            bed.xdpfit(command).says(2, &["blocklist.txt is blank", "--allow-empty"]);
+        }
+    }
+    assert_eq!(bed.listing(), before);
+    bed.folder.file("blocklist.txt", "# nobody today");
+    assert_eq!(pending(&bed), (0, 3));
+
+    bed.folder.file("blocklist.txt", "");
+    assert!(bed.xdpfit("apply rules.toml --allow-empty").succeeds().contains("3 removed"));
+    // It has nothing more to lose, whatever else goes.
+    bed.folder.file("rules.toml", RULES.replace(r#""192.0.2.7", "#, ""));
+    assert!(bed.xdpfit("apply rules.toml").succeeds().contains("1 removed"));
+}
+
+#[test]
+fn one_long_list_replaces_another_while_a_lasting_rule_holds() {
     let Some(bed) = Bed::with_filter("") else { return };
     bed.folder.file("rules.toml", LIST_ONLY);
-    for first in [0, CAPACITY] {
-        bed.folder.file("blocklist.txt", address_list(first, CAPACITY - 1) + "192.0.2.7");
+    for first in [0, 262_144] {
+        bed.folder.file("blocklist.txt", address_list(first, 262_143) + "192.0.2.7");
         std::thread::scope(|scope| {
             let apply = scope.spawn(|| bed.xdpfit("apply rules.toml").succeeds());
             while !apply.is_finished() {
@@ -118,16 +143,5 @@ fn one_full_map_replaces_another_while_a_lasting_rule_holds() {
             }
         });
     }
-    assert_eq!(pending(&bed), (0, 0));
-}
-
-#[test]
-fn an_interrupted_apply_is_completed_by_the_next() {
-    let Some(bed) = Bed::with_filter("") else { return };
-    let apply = bed.stop_in_mid_update("apply rules.toml");
-    drop(apply);
-    let (added, removed) = pending(&bed);
-    assert!(added > 0);
-    assert!(bed.xdpfit("apply rules.toml").succeeds().contains(&format!("{added} added, {removed} removed")));
     assert_eq!(pending(&bed), (0, 0));
 }

@@ -6,12 +6,11 @@ use std::net::{IpAddr, UdpSocket};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, channel};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fs, thread};
 
 use serde_json::Value;
-use xdpfit_loader::filter::Filter;
-use xdpfit_loader::{Interface, Lab, Namespace};
+use xdpfit_loader::{Lab, Namespace};
 use xdpfit_testkit::skip;
 
 use crate::support::{BINARY, Finished, Scratch};
@@ -22,8 +21,6 @@ pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const FRIEND: u8 = Lab::CLIENT_HOSTS[0];
 pub(crate) const STRANGER: u8 = Lab::CLIENT_HOSTS[1];
 pub(crate) const OPEN_PORT: u16 = 5000;
-
-pub(crate) const LONG_LIST: u32 = 150_000;
 
 pub(crate) const RULES: &str = include_str!("fixtures/rules-v1.toml");
 
@@ -111,29 +108,16 @@ impl Bed {
         Background { child, lines }
     }
 
-    /// Starts an `apply` of a new port and a long list, and suspends it once the port, which is sent first, is in.
-    pub(crate) fn stop_in_mid_update(&self, arguments: &str) -> Background {
-        self.folder.file("rules.toml", RULES.replace("tcp/23", "tcp/22"));
-        self.folder.file("blocklist.txt", address_list(0, LONG_LIST));
-        let filter = self.lab.server.enter(|| Filter::open(&Interface::find("server0")?)).unwrap().unwrap();
-        self.folder.file("nothing.toml", "[block]");
-        let started = Instant::now();
-        loop {
-            let (before, apply) = (filter.rules().unwrap(), self.start(arguments));
-            while filter.rules().unwrap() == before {
-                assert!(started.elapsed() < PATIENCE);
-                thread::sleep(Duration::from_millis(2));
-            }
-            apply.signal("STOP");
-            // A batch that the kernel has begun is finished first.
-            thread::sleep(Duration::from_millis(200));
-            if filter.rules().unwrap().len() < LONG_LIST as usize {
-                return apply;
-            }
-            // The signal came too late.
-            drop(apply);
-            self.xdpfit("apply nothing.toml").succeeds();
-        }
+    /// What `apply --list` prints.
+    pub(crate) fn listing(&self) -> String {
+        self.xdpfit("apply --list").succeeds()
+    }
+
+    /// The packets and bytes of the rule with this name.
+    pub(crate) fn rule_count(&self, name: &str) -> [u64; 2] {
+        let stats = self.xdpfit("stats --format json").json();
+        let rule = stats["rules"].as_array().unwrap().iter().find(|rule| rule["name"] == name).unwrap();
+        ["packets", "bytes"].map(|unit| rule[unit].as_u64().unwrap())
     }
 
     /// The one attached program.

@@ -3,7 +3,7 @@ set -eu
 cd /run
 cp "$XDPFIT" xdpfit
 cp "$ROOT"/tests/cli/device/fixtures/blocklist.txt .
-cp "$ROOT"/tests/cli/device/fixtures/rules-v1.toml rules.toml
+printf '%s\n' '[block]' 'addresses = ["192.0.2.7", "2001:db8::7"]' 'address_files = ["blocklist.txt"]' 'ports = ["udp/1900"]' >rules.toml
 
 # expect STATUS COMMAND PHRASE...
 expect() {
@@ -16,22 +16,26 @@ expect() {
     for phrase; do grep -qF -- "$phrase" output || { echo "FAILED: no '$phrase'"; exit 1; }; done
 }
 x() { ./xdpfit "$@" --iface nfp0; }
-maps_on_card() { cat /sys/module/standin/parameters/live_maps; }
 await() { timeout 120 sh -c "until grep -q '$1' watch.log; do sleep 0.2; done" || { cat watch.log; exit 1; }; }
 
-# The program and its maps are on the device, and take rules one by one.
+# The program and its maps are on the device, and so are those that rules are compiled into.
 expect 0 'x load --mode offload' 'in offload mode'
 expect 0 'ip link show nfp0' xdpoffload
 expect 0 'bpftool prog show name filter' 'offloaded_to nfp0'
 expect 0 'bpftool map show name block_addresses' 'offloaded_to nfp0'
-expect 0 'x apply rules.toml' '8 added, 0 removed'
-expect 0 'bpftool map dump name block_addresses' 'Found 5 elements'
 
-# The card processes no packets, so a counter is set by hand. A reload keeps the very same maps.
+# The card processes no packets, so a counter is set by hand. It lasts through every change of program.
 bpftool map update name filter_counters key 0 0 0 0 value 5 1 0 0 0 0 0 0 0 0 1 0 0 0 0 0
 expect 0 'x load filter.v2' 'in offload mode' 'kept its rules and counters'
+expect 0 'x apply rules.toml' '6 added, 0 removed'
+expect 0 'bpftool map show name rules_narrow' 'offloaded_to nfp0'
 expect 0 'x stats --format json' '"pass":261,"pass_bytes":65536'
-expect 0 'test "$(maps_on_card)" = 4'
+
+# Rules that do not fit change nothing.
+x apply --list >before
+cp "$ROOT"/tests/cli/device/fixtures/rules-v2.toml .
+expect 1 'x apply rules-v2.toml --code-store 300' 'do not fit the card' 300
+expect 0 'x apply --list | cmp - before'
 
 # A refusal names the map or the call, with its line, and leaves the filter running.
 expect 1 'x load "$ROOT"/tests/cli/device/fixtures/host_only.o' 'host_only.c:' '`seen`' percpu_array bpf_ktime_get_ns help
@@ -57,7 +61,9 @@ done
 await 'blocking 14 addresses'
 kill $!
 wait $!
-expect 0 'bpftool map dump name block_addresses' 'Found 14 elements'
+expect 0 'x apply --list' 10.3.4.3
+expect 0 'x apply rules-v2.toml' '4 rules'
+expect 0 'x stats' office
 
 # The firmware creates no entries for an array, and nothing on a card is pinned.
 printf '%s\n' '.map table array key=4 value=4 entries=3 pinned' 'r1 = map[table]' 'r0 = 2' exit >array.bpf

@@ -306,5 +306,8 @@ fn the_filter_still_filters_when_it_is_rewritten_on_the_way_in() {
     let Some(bed) = Bed::with_filter("filter.v2 --opt") else { return };
     assert!(bed.blocks_stranger() && bed.delivers(Lab::ipv4, FRIEND, OPEN_PORT, b"hello"));
     bed.xdpfit(&format!("load {OBJECTS}/ecmp_modulo.v3.o --opt")).says(0, &["refused -> "]);
-    bed.xdpfit(&format!("load {OBJECTS}/pcp_to_dscp.v3.o --opt")).says(1, &["E0405", "nothing was loaded"]);
+    bed.xdpfit(&format!("load {OBJECTS}/pcp_to_dscp.v3.o --opt")).says(0, &["is frozen into the code"]);
+    let refused = bed.xdpfit("load $ROOT/tests/cli/device/fixtures/host_only.o --opt");
+    refused.says(1, &["bpf_ktime_get_ns"]);
+    assert_eq!(bed.program()["name"], "pcp_to_dscp");
 }

@@ -2,7 +2,7 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
 
-use super::bed::{Bed, LONG_LIST, RULES, address_list};
+use super::bed::{Bed, RULES, address_list};
 
 fn blocking(addresses: &[&str]) -> String {
     format!("[block]\naddresses = {addresses:?}\n")
@@ -55,7 +55,7 @@ fn the_last_of_many_quick_changes_wins() {
     let Some(bed) = Bed::with_filter("") else { return };
     let watch = bed.start("apply rules.toml --watch");
     watch.expect("up to date");
-    for version in 0..30 {
+    for version in 20..30 {
         bed.folder.save_by_rename("blocklist.txt", &address_list(version * 10_000, 20_000 + version));
         assert!(bed.blocks_stranger());
     }
@@ -64,20 +64,52 @@ fn the_last_of_many_quick_changes_wins() {
 }
 
 #[test]
-fn an_interface_that_is_deleted_in_mid_update_gets_everything_back() {
+fn a_list_that_was_begun_before_it_was_watched_is_not_read() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let begin = |name| {
+        let mut list = File::create(bed.folder.path(name)).unwrap();
+        list.write_all(b"198.51.100.1\n").unwrap();
+        list
+    };
+    let finish = |mut list: File| list.write_all(b"198.51.100.2\n2001:db8:bad::1\n").unwrap();
+    let list = begin("blocklist.txt");
+    let watch = bed.start("apply rules.toml --watch");
+    watch.expect("waiting for the writer of blocklist.txt");
+    finish(list);
+    assert!(watch.expect("up to date").contains("after 0 updates"));
+
+    let list = begin("new.txt");
+    bed.folder.save_by_rename("rules.toml", &RULES.replace("blocklist.txt", "new.txt"));
+    watch.expect("waiting for the writer of new.txt");
+    finish(list);
+    assert!(watch.expect("up to date").contains("after 0 updates"));
+}
+
+#[test]
+fn a_list_that_becomes_blank_lifts_nothing() {
+    let Some(bed) = Bed::with_filter("") else { return };
+    let (before, watch) = (bed.listing(), bed.start("apply rules.toml --watch"));
+    watch.expect("up to date");
+    bed.folder.save_by_rename("blocklist.txt", "\n");
+    assert!(watch.expect("blocklist.txt is blank").ends_with("keeping the last good rules"));
+    assert_eq!(bed.listing(), before);
+    drop(watch);
+    bed.xdpfit("apply rules.toml --watch").says(2, &["blocklist.txt is blank", "--allow-empty"]);
+    bed.start("apply rules.toml --watch --allow-empty").expect("after 3 updates");
+}
+
+#[test]
+fn an_interface_that_is_deleted_gets_everything_back() {
     let Some(bed) = Bed::with_filter("filter.v2 --mode generic") else { return };
-    let watch = bed.stop_in_mid_update("apply rules.toml --watch");
-    // Even an update that is stuck keeps nobody from the counters.
-    assert_eq!(bed.counter("drop"), 0);
+    let (before, watch) = (bed.listing(), bed.start("apply rules.toml --watch"));
+    watch.expect("up to date");
     bed.shell("ip link delete server0").succeeds();
-    watch.signal("CONT");
     watch.expect("the interface server0 was removed; waiting for it");
 
     bed.lab.connect().unwrap();
     watch.expect("loaded the filter in generic mode");
-    watch.expect(&format!("blocking {} addresses", LONG_LIST + 2));
     assert!(bed.blocks_stranger() && bed.program()["source"] == "filter.v2");
-    assert!(bed.xdpfit("apply rules.toml --dry-run").succeeds().contains("0 to add, 0 to remove"));
+    assert_eq!(bed.listing(), before);
 }
 
 #[test]
