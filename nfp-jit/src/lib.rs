@@ -1,6 +1,7 @@
 //! An optimizing compiler from verified BPF to NFP microcode.
 //!
-//! The image follows the firmware's ABI, but the stock driver cannot load it: that runs its own JIT.
+//! The image follows the firmware's ABI. The stock driver runs its own JIT, so it reaches a card only inside
+//! its program, as a [`Carrier`], through the driver's addition.
 //! `pipeline.rs` lists the passes, and `docs/jit.md` says what each does.
 //!
 //! ```
@@ -15,6 +16,7 @@
 
 mod alloc;
 mod analysis;
+mod carrier;
 mod emit;
 mod ir;
 mod lift;
@@ -33,6 +35,7 @@ use xdpfit_bpf::{Program, Slot};
 use xdpfit_nfp::{Image, Profile};
 use xdpfit_verifier_sim::Facts;
 
+pub use carrier::{Carrier, CarrierError};
 pub use locations::{Location, Registers};
 pub use options::{Options, Pass, ZeroExtension};
 
@@ -65,8 +68,10 @@ pub fn ir_text(
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Compiled {
-    /// What a card would receive.
+    /// What a card would receive, if it held no maps but the program's.
     pub image: Image,
+    /// The same in the form that suits any card.
+    pub carrier: Carrier,
     /// Where each word of the image comes from.
     pub origins: Vec<WordOrigin>,
     /// How much of the firmware's stack it uses.

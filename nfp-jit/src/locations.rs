@@ -12,7 +12,7 @@ use crate::emit::StateId;
 use crate::emit::encode::Encoded;
 use crate::ir::{Graph, Site, Value};
 use crate::lift::Origin;
-use crate::mir::{Input, Place};
+use crate::mir::{Cell, Input};
 use crate::opt::promote::{OBSERVED, Observation};
 use crate::opt::sweep::Incoming;
 use crate::select::Exact;
@@ -87,11 +87,11 @@ impl Tracker {
         let location = |input: Option<Input>| match input? {
             Input::Const(number) => Some(Location::Constant(number)),
             Input::Fixed(place) if word.stale.holds(place) => None,
-            Input::Fixed(Place::Both(number)) => Some(Location::Gpr(Gpr::a(number))),
-            Input::Fixed(Place::Single(gpr)) => Some(Location::Gpr(gpr)),
-            Input::Fixed(Place::Read(number)) => Some(Location::Transfer(number)),
-            Input::Fixed(Place::Local(word)) => Some(Location::Stack(4 * u32::from(word))),
-            Input::Fixed(Place::Write(_) | Place::Vector(_)) | Input::Value(_) => None,
+            Input::Fixed(Cell::Both(number)) => Some(Location::Gpr(Gpr::a(number))),
+            Input::Fixed(Cell::Single(gpr)) => Some(Location::Gpr(gpr)),
+            Input::Fixed(Cell::Read(number)) => Some(Location::Transfer(number)),
+            Input::Fixed(Cell::Local(word)) => Some(Location::Stack(4 * u32::from(word))),
+            Input::Fixed(Cell::Write(_) | Cell::Vector(_)) | Input::Value(_) => None,
         };
         Some(std::array::from_fn(|register| [0, 1].map(|half| location(state[2 * register + half]))))
     }

@@ -10,15 +10,15 @@ use smallvec::SmallVec;
 use xdpfit_nfp::{AluOp, Amount, Gpr, MulWidth, Shift, ShiftOp, abi};
 
 use crate::analysis::Flow;
-use crate::ir::{Block, ByteOrder, Helper, Site, Value};
+use crate::ir::{Block, ByteOrder, Helper, MapRef, Site, Value};
 
 /// How many words of local memory an index reaches, and how many from a restricted operand field.
 pub(crate) const WINDOW: u16 = 16;
 pub(crate) const RESTRICTED_WINDOW: u16 = 8;
 
-/// Where a value can be.
+/// A place that holds one word: where a value can be.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
-pub(crate) enum Place {
+pub(crate) enum Cell {
     /// The register of this number in both banks, so that it can stand beside any other operand.
     Both(u8),
     Single(Gpr),
@@ -37,7 +37,7 @@ pub(crate) enum Input {
     Value(Value),
     Const(u32),
     /// A place that allocation does not manage.
-    Fixed(Place),
+    Fixed(Cell),
 }
 
 impl Input {
@@ -83,6 +83,7 @@ pub(crate) enum Kind {
     /// The low word, and the high one if there is a second result.
     Multiply(MulWidth),
     ReturnAddress(Site),
+    MapId(MapRef),
 
     Random,
     Vector(u8),
@@ -140,7 +141,7 @@ impl Kind {
         matches!(
             self,
             Move | Alu(_) | Logic(..) | Extract { .. } | Insert { .. } | Funnel(_) | ShiftBy { .. }
-        ) || matches!(self, ShiftSigned | Wide { .. } | Multiply(_) | ReturnAddress(_))
+        ) || matches!(self, ShiftSigned | Wide { .. } | Multiply(_) | ReturnAddress(_) | MapId(_))
     }
 }
 
@@ -163,46 +164,46 @@ impl Inst {
     }
 
     /// Where an input must be. If it lives elsewhere, it is copied there first.
-    pub(crate) fn input_place(&self, index: usize) -> Option<Place> {
+    pub(crate) fn input_place(&self, index: usize) -> Option<Cell> {
         let at = index as u8;
         match self.kind {
-            Kind::Write { first, .. } => at.checked_sub(1).map(|word| Place::Write(first + word)),
-            Kind::AtomicAdd => at.checked_sub(2).map(Place::Write),
+            Kind::Write { first, .. } => at.checked_sub(1).map(|word| Cell::Write(first + word)),
+            Kind::AtomicAdd => at.checked_sub(2).map(Cell::Write),
             Kind::Call(helper) => Some(match (helper, at, self.inputs.len() - index) {
-                (_, 0, _) => Place::Single(abi::PACKET_LENGTH),
-                (Helper::Event { .. }, 1, _) => Place::Both(abi::EVENT_DATA_KIND.number),
-                (Helper::Event { .. }, 2..10, _) => Place::Both(abi::helper_gprs(2)[0] + at - 2),
-                (Helper::Event { .. }, ..) => Place::Local(u16::from(at) - 10),
-                (_, 1, _) => Place::Both(abi::TABLE_ID.number),
-                (Helper::Update { .. }, _, left @ (1 | 2)) => Place::Both(abi::helper_gprs(4)[2 - left]),
+                (_, 0, _) => Cell::Single(abi::PACKET_LENGTH),
+                (Helper::Event { .. }, 1, _) => Cell::Both(abi::EVENT_DATA_KIND.number),
+                (Helper::Event { .. }, 2..10, _) => Cell::Both(abi::helper_gprs(2)[0] + at - 2),
+                (Helper::Event { .. }, ..) => Cell::Local(u16::from(at) - 10),
+                (_, 1, _) => Cell::Both(abi::TABLE_ID.number),
+                (Helper::Update { .. }, _, left @ (1 | 2)) => Cell::Both(abi::helper_gprs(4)[2 - left]),
                 // Index 0 stays at the stack base, so that is where every key goes.
-                _ => Place::Local(u16::from(at) - 2),
+                _ => Cell::Local(u16::from(at) - 2),
             }),
             _ => None,
         }
     }
 
     /// Where a result arrives. If it lives elsewhere, it is copied from there.
-    pub(crate) fn result_place(&self, index: usize) -> Option<Place> {
+    pub(crate) fn result_place(&self, index: usize) -> Option<Cell> {
         match self.kind {
-            Kind::Read { first, .. } => Some(Place::Read(first + index as u8)),
-            Kind::Vector(word) => Some(Place::Vector(word)),
-            Kind::Call(_) => Some(Place::Both(abi::helper_gprs(0)[index])),
+            Kind::Read { first, .. } => Some(Cell::Read(first + index as u8)),
+            Kind::Vector(word) => Some(Cell::Vector(word)),
+            Kind::Call(_) => Some(Cell::Both(abi::helper_gprs(0)[index])),
             _ => None,
         }
     }
 
     /// The places that it overwrites, besides those of its inputs and results.
-    pub(crate) fn clobbers(&self) -> Vec<Place> {
+    pub(crate) fn clobbers(&self) -> Vec<Cell> {
         match self.kind {
-            Kind::AddToVector(word) => vec![Place::Vector(word)],
+            Kind::AddToVector(word) => vec![Cell::Vector(word)],
             Kind::Call(helper) => {
                 // A helper may zero the bytes between the key's end and the next word.
                 let padded = helper.key_bytes().filter(|bytes| bytes % 4 != 0);
                 (0..abi::PRESERVED_GPRS.start)
-                    .map(Place::Both)
-                    .chain(abi::PROGRAM_XFERS.flat_map(|number| [Place::Read(number), Place::Write(number)]))
-                    .chain(padded.map(|bytes| Place::Local(u16::from(bytes / 4))))
+                    .map(Cell::Both)
+                    .chain(abi::PROGRAM_XFERS.flat_map(|number| [Cell::Read(number), Cell::Write(number)]))
+                    .chain(padded.map(|bytes| Cell::Local(u16::from(bytes / 4))))
                     .collect()
             }
             _ => Vec::new(),

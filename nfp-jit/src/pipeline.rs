@@ -1,7 +1,7 @@
 //! The passes, in order.
 
 use xdpfit_bpf::{Insn, Program, Width};
-use xdpfit_nfp::{Address, Image, PADDING_WORDS, Profile, Trust, hazard};
+use xdpfit_nfp::{Address, PADDING_WORDS, Profile, Relocatable, Trust, hazard};
 use xdpfit_verifier_sim::{Facts, Ranges};
 
 use crate::emit::encode::Line;
@@ -12,7 +12,8 @@ use crate::opt::sweep::Keep;
 use crate::opt::{addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
 use crate::select::Costs;
 use crate::{
-    Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, pointers, select, sink,
+    Carrier, Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, pointers, select,
+    sink,
 };
 
 /// How often the passes that uncover work for each other may repeat.
@@ -68,16 +69,24 @@ fn run_passes(
     }
 
     let describe = |site, moment| tracker.record(graph, &exact, &allocation, site, moment);
-    let mut code =
-        emit::expand::run(&machine, &flow, &allocation, profile, describe).map_err(encoding_bug)?;
+    let mut code = emit::expand::run(&machine, &flow, &allocation, describe).map_err(encoding_bug)?;
     let order = arrange(&mut code, options);
     let line = Line::new(&code, &order).map_err(encoding_bug)?;
     let size = line.len() + PADDING_WORDS;
     if usize::from(profile.start.0) + size > Address::LIMIT.into() {
         return Err(Error::Unaddressable { words: size });
     }
-    let words = line.relocate(profile).map_err(encoding_bug)?;
-    let image = Image::new(words.iter().map(|word| word.insn));
+    let words = line.resolve(&lifted.maps).map_err(encoding_bug)?;
+    let relocatable =
+        Relocatable::new(words.iter().map(|word| (word.insn, word.relocation)), lifted.maps.len());
+    let carrier = Carrier {
+        image: relocatable.map_err(|problem| Error::bug("encoding", problem))?,
+        maps: lifted.maps,
+        stack_bytes: stack_bytes as u16,
+        needs: lifted.needs,
+        head_limits: lifted.needs.head_limits(profile.adjust_head),
+    };
+    let image = carrier.link(&program.maps, profile).map_err(|problem| Error::bug("linking", problem))?;
     if let Some(violation) = hazard::check(&image, profile, Trust::Settled).first() {
         return Err(Error::bug("scheduling", violation));
     }
@@ -87,7 +96,7 @@ fn run_passes(
     };
     let origins =
         words.iter().map(origin).chain(std::iter::repeat_n(WordOrigin::default(), PADDING_WORDS)).collect();
-    Ok(Compiled { image, origins, stack_bytes })
+    Ok(Compiled { image, carrier, origins, stack_bytes })
 }
 
 pub(crate) fn ir_text(

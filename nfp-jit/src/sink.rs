@@ -3,6 +3,12 @@
 //! Paths that do not need a value then do not compute it, fewer values are live at once, and a result
 //! can go straight to the transfer register or key word that wants it. Nothing moves into a loop. Only
 //! constants move past a helper call, since an operand may be in a register that the helper takes.
+//!
+//! ```text
+//! v2 = v1 + 4                     if v0 == 0 goto out
+//! if v0 == 0 goto out       =>    v2 = v1 + 4
+//! write v2                        write v2
+//! ```
 
 use cranelift_entity::SecondaryMap;
 

@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use xdpfit_world::{MapDef, MapId, MapKind};
+use xdpfit_world::{MapDef, MapId, OnCard};
 
 use crate::{Gpr, LmIndex, Reg};
 
@@ -39,7 +39,7 @@ pub const fn helper_gprs(register: u8) -> [u8; 2] {
     [2 * register, 2 * register + 1]
 }
 
-/// The number by which an image names `map`, one of an object's maps `defs`.
+/// The id that `map`, one of an object's maps `defs`, has on the simulator and on a card that holds no others.
 ///
 /// Tables are numbered from 1 in declaration order, as the firmware numbers them. Perf event arrays stay
 /// on the host; their ids are the kernel's to give, and are taken to count from 1 as well. Global data has none.
@@ -56,8 +56,8 @@ pub(crate) enum Numbering {
 }
 
 pub(crate) fn numbering(def: &MapDef) -> Option<Numbering> {
-    match def.kind {
-        MapKind::PERF_EVENT_ARRAY => Some(Numbering::EventArrays),
+    match def.kind.on_card() {
+        OnCard::OnHost => Some(Numbering::EventArrays),
         _ => def.data.is_none().then_some(Numbering::Tables),
     }
 }

@@ -12,10 +12,12 @@ mod image;
 mod insn;
 pub mod profile;
 pub mod rate;
+mod relocatable;
 pub mod sim;
 
 pub use hazard::{Hazard, Trust, Violation};
 pub use image::{Image, ImageError, PADDING_WORDS};
 pub use insn::*;
 pub use profile::{Profile, ProfileError};
+pub use relocatable::{Relocatable, Relocation, RelocationError};
 pub use sim::Simulator;

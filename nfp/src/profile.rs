@@ -151,6 +151,8 @@ pub struct MapLimits {
     pub hash: bool,
     /// Whether it has arrays.
     pub array: bool,
+    /// Whether a new array has its entries. If not, a lookup misses until the host has written the entry.
+    pub creates_array_entries: bool,
     /// How many maps.
     pub max_maps: u32,
     /// How many entries over all maps.
@@ -205,6 +207,7 @@ impl Default for MapLimits {
         MapLimits {
             hash: true,
             array: true,
+            creates_array_entries: true,
             max_maps: 128,
             max_entries: 2_048_000,
             max_key_size: 56,
@@ -219,14 +222,15 @@ impl Profile {
     pub const BUILT_IN: [&str; 2] = ["default", "corenic"];
 
     /// The built-in profile called `name`, in either letter case. `corenic` is the open firmware,
-    /// whose only helper is the lookup.
+    /// whose only helper is the lookup, and which creates no array entries.
     pub fn built_in(name: &str) -> Option<Profile> {
         let default = Profile::default();
         match name.to_ascii_lowercase().as_str() {
             "default" => Some(default),
             "corenic" => {
                 let helpers = Helpers { update: None, delete: None, event_output: None, ..default.helpers };
-                Some(Profile { name: "corenic".to_owned(), helpers, ..default })
+                let maps = MapLimits { creates_array_entries: false, ..default.maps };
+                Some(Profile { name: "corenic".to_owned(), helpers, maps, ..default })
             }
             _ => None,
         }

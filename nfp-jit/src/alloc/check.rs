@@ -10,12 +10,12 @@ use smallvec::SmallVec;
 
 use crate::analysis::Flow;
 use crate::ir::{Block, ENTRY, Value, table};
-use crate::mir::{End, Inst, Place, Program};
+use crate::mir::{Cell, End, Inst, Program};
 
-type Places = SecondaryMap<Value, Option<Place>>;
-type State = FxHashMap<Place, Value>;
+type Assignment = SecondaryMap<Value, Option<Cell>>;
+type State = FxHashMap<Cell, Value>;
 
-pub(crate) fn run(program: &Program, flow: &Flow, places: &Places) -> Result<(), String> {
+pub(crate) fn run(program: &Program, flow: &Flow, places: &Assignment) -> Result<(), String> {
     let checker = Checker { program, places };
     let mut states: SecondaryMap<Block, Option<State>> = table(program.blocks.len());
     states[ENTRY] = Some(State::default());
@@ -42,7 +42,7 @@ pub(crate) fn run(program: &Program, flow: &Flow, places: &Places) -> Result<(),
 
 struct Checker<'a> {
     program: &'a Program,
-    places: &'a Places,
+    places: &'a Assignment,
 }
 
 impl Checker<'_> {
@@ -102,15 +102,15 @@ impl Checker<'_> {
     /// Defines values at once, each with the place where it arrives if it has one.
     fn define_all(
         &self,
-        values: impl Iterator<Item = (Value, Option<Place>)>,
+        values: impl Iterator<Item = (Value, Option<Cell>)>,
         state: &mut State,
     ) -> Result<(), String> {
-        let mut written = SmallVec::<[Place; 4]>::new();
+        let mut written = SmallVec::<[Cell; 4]>::new();
         for (value, arrival) in values {
             let Some(place) = self.places[value] else { continue };
             let is_writable = match place {
-                Place::Read(_) | Place::Vector(_) => arrival == Some(place),
-                Place::Local(word) => !self.program.stack_words.contains(&word),
+                Cell::Read(_) | Cell::Vector(_) => arrival == Some(place),
+                Cell::Local(word) => !self.program.stack_words.contains(&word),
                 _ => true,
             };
             if !is_writable || written.contains(&place) {
@@ -124,7 +124,7 @@ impl Checker<'_> {
 
     fn find(&self, value: Value, state: &State) -> Result<(), String> {
         match self.places[value] {
-            Some(place) if !matches!(place, Place::Write(_)) && state.get(&place) == Some(&value) => Ok(()),
+            Some(place) if !matches!(place, Cell::Write(_)) && state.get(&place) == Some(&value) => Ok(()),
             place => Err(format!("{value} cannot be read from {place:?}")),
         }
     }
@@ -139,7 +139,7 @@ mod tests {
     use crate::mir::{BlockData, Input, Kind};
 
     /// Checks `v0 = random; <middle>, defining v1; use v0` with these places.
-    fn check(middle: Kind, first: Place, second: Place) -> Result<(), String> {
+    fn check(middle: Kind, first: Cell, second: Cell) -> Result<(), String> {
         let [v0, v1] = [0, 1].map(Value::new);
         let inst = |kind, results: &[Value], inputs: &[Input]| Inst {
             kind,
@@ -154,7 +154,7 @@ mod tests {
         ];
         let block = BlockData { body, ..BlockData::new(End::Exit(0), Site::default()) };
         let program = Program { blocks: [block].into_iter().collect(), stack_words: 0..0 };
-        let mut places = Places::new();
+        let mut places = Assignment::new();
         (places[v0], places[v1]) = (Some(first), Some(second));
         run(&program, &program.flow(), &places)
     }
@@ -162,11 +162,11 @@ mod tests {
     #[test]
     fn a_lost_value_is_found() {
         let call = Kind::Call(Helper::Event { data_bytes: 0 });
-        assert_eq!(check(Kind::Random, Place::Both(4), Place::Both(5)), Ok(()));
-        assert_eq!(check(call, Place::Both(12), Place::Both(0)), Ok(()));
-        assert!(check(Kind::Random, Place::Both(4), Place::Both(4)).is_err());
-        assert!(check(call, Place::Both(4), Place::Both(0)).is_err());
-        assert!(check(Kind::Random, Place::Write(0), Place::Both(5)).is_err());
-        assert!(check(Kind::Random, Place::Read(0), Place::Both(5)).is_err());
+        assert_eq!(check(Kind::Random, Cell::Both(4), Cell::Both(5)), Ok(()));
+        assert_eq!(check(call, Cell::Both(12), Cell::Both(0)), Ok(()));
+        assert!(check(Kind::Random, Cell::Both(4), Cell::Both(4)).is_err());
+        assert!(check(call, Cell::Both(4), Cell::Both(0)).is_err());
+        assert!(check(Kind::Random, Cell::Write(0), Cell::Both(5)).is_err());
+        assert!(check(Kind::Random, Cell::Read(0), Cell::Both(5)).is_err());
     }
 }

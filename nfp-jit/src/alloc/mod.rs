@@ -8,6 +8,12 @@
 //!
 //! Values joined by edges are coalesced into webs. Webs that some instruction wants in a certain place
 //! choose first, and then the others, the most densely used first. [`check`] verifies the outcome.
+//!
+//! ```text
+//! v1 = read at 26                 mem[read32_swap, $xfer_0, ...]
+//! v2 = v1 & 0xff            =>    alu[*l$index0, $xfer_0, AND, 0xff]
+//! lookup with key v2              br[lookup#]
+//! ```
 
 pub(crate) mod check;
 mod live;
@@ -21,7 +27,7 @@ use xdpfit_nfp::abi;
 
 use crate::analysis::Flow;
 use crate::ir::{Value, table};
-use crate::mir::{End, Input, Kind, Place, Program, RESTRICTED_WINDOW, WINDOW};
+use crate::mir::{Cell, End, Input, Kind, Program, RESTRICTED_WINDOW, WINDOW};
 pub(crate) use live::{Life, Liveness, Moment};
 
 /// The register numbers that hold values. The others belong to [`crate::emit`] or to the firmware.
@@ -29,7 +35,7 @@ const GPRS: [u8; 19] = [0, 1, 2, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 1
 
 pub(crate) struct Allocation {
     /// None for a result that arrives in a fixed place and is never used.
-    pub(crate) places: SecondaryMap<Value, Option<Place>>,
+    pub(crate) places: SecondaryMap<Value, Option<Cell>>,
     pub(crate) liveness: Liveness,
     /// How many words of local memory are in use.
     pub(crate) local_words: u16,
@@ -76,8 +82,8 @@ fn choose_transfer_registers(program: &mut Program, flow: &Flow, liveness: &Live
 #[derive(Clone, Default)]
 struct Web {
     life: Life,
-    /// Places that would save a move, once for each move.
-    wishes: SmallVec<[Place; 1]>,
+    /// Cells that would save a move, once for each move.
+    wishes: SmallVec<[Cell; 1]>,
     /// Values that it is copied to or from.
     partners: Vec<Value>,
     /// Its uses and definitions, with those in loops counting more.
@@ -89,6 +95,46 @@ struct Web {
     /// Whether arithmetic in a loop uses it, where a copy out of local memory would be dear.
     is_hot: bool,
     is_merged: bool,
+    /// Whether `ld_field` makes it. That names its result among its sources, where a transfer register is
+    /// the read register of that number.
+    is_field_result: bool,
+}
+
+impl Web {
+    /// A result that arrives in a fixed place and is never used can stay there.
+    fn needs_place(&self) -> bool {
+        self.uses > 0 || self.wishes.is_empty()
+    }
+
+    fn density(&self) -> u64 {
+        (u64::from(self.weight) << 16) / u64::from(self.life.length())
+    }
+
+    fn can_live_in(&self, place: Cell, in_place: bool) -> bool {
+        match place {
+            Cell::Both(number) => GPRS.contains(&number),
+            Cell::Single(_) => true,
+            _ if !in_place => false,
+            Cell::Local(_) if self.is_hot => false,
+            Cell::Local(..RESTRICTED_WINDOW) => true,
+            Cell::Local(word) => word < WINDOW && self.restricted_fields < self.wishes.len(),
+            Cell::Read(_) | Cell::Vector(_) => !self.is_merged && self.transfer_clashes < 2,
+            Cell::Write(_) => !self.is_merged && self.uses == 1 && !self.is_field_result,
+        }
+    }
+
+    /// The places that it wishes for and can live in. Those that save the most moves come first.
+    fn possible_wishes(&self, in_place: bool) -> Vec<Cell> {
+        let mut counts: Vec<(Cell, usize)> = Vec::new();
+        for &place in self.wishes.iter().filter(|&&place| self.can_live_in(place, in_place)) {
+            match counts.iter_mut().find(|(known, _)| *known == place) {
+                Some((_, count)) => *count += 1,
+                None => counts.push((place, 1)),
+            }
+        }
+        counts.sort_by_key(|&(_, count)| Reverse(count));
+        counts.into_iter().map(|(place, _)| place).collect()
+    }
 }
 
 /// What one place is used for over time.
@@ -102,8 +148,8 @@ struct Lane {
 struct Allocator {
     webs: SecondaryMap<Value, Web>,
     leaders: SecondaryMap<Value, Option<Value>>,
-    lanes: FxHashMap<Place, Lane>,
-    places: SecondaryMap<Value, Option<Place>>,
+    lanes: FxHashMap<Cell, Lane>,
+    places: SecondaryMap<Value, Option<Cell>>,
 }
 
 impl Allocator {
@@ -136,6 +182,9 @@ impl Allocator {
                 if inst.kind.is_pure() {
                     self.count_copies(&inst.inputs, &inst.results, inst.kind.is_restricted());
                     inst.values().for_each(|value| self.webs[value].is_hot |= weight > 1);
+                }
+                if let Kind::Insert { .. } | Kind::Extract { .. } = inst.kind {
+                    self.webs[inst.results[0]].is_field_result = true;
                 }
                 let moment = liveness.moment(block, index);
                 for (at, input) in inst.inputs.iter().enumerate() {
@@ -173,14 +222,14 @@ impl Allocator {
         {
             // One that has clashed twice already will be copied, and then clashes no more.
             let may_stay =
-                |web: &Web| matches!(web.wishes.first(), Some(Place::Read(_))) && web.transfer_clashes < 2;
+                |web: &Web| matches!(web.wishes.first(), Some(Cell::Read(_))) && web.transfer_clashes < 2;
             if may_stay(&self.webs[left]) && may_stay(&self.webs[right]) {
                 self.webs[right].transfer_clashes += 1;
             }
         }
     }
 
-    fn claim(&mut self, place: Place, moment: u32, value: Option<Value>) {
+    fn claim(&mut self, place: Cell, moment: u32, value: Option<Value>) {
         self.lanes.entry(place).or_default().claims.push((moment, value));
         if let Some(value) = value {
             self.webs[value].wishes.push(place);
@@ -215,64 +264,31 @@ impl Allocator {
 
     /// Returns how many words of local memory are in use.
     fn assign(&mut self, program: &Program, in_place: bool) -> u16 {
-        // What an instruction merges into, it also reads.
-        let mut is_readable: SecondaryMap<Value, bool> = SecondaryMap::new();
-        let merging = program
-            .blocks
-            .values()
-            .flat_map(|data| &data.body)
-            .filter(|inst| matches!(inst.kind, Kind::Insert { .. }));
-        merging.for_each(|inst| is_readable[inst.results[0]] = true);
-
-        let mut order: Vec<Value> =
-            self.webs.iter().filter(|(_, web)| !web.life.is_empty()).map(|(value, _)| value).collect();
-        order.sort_by_key(|&value| (Reverse(self.webs[value].wishes.len()), self.webs[value].life.length()));
-        order.retain(|&value| {
-            let web = &self.webs[value];
-            let is_possible = |place: &Place| match place {
-                Place::Both(number) => GPRS.contains(number),
-                Place::Single(_) => true,
-                _ if !in_place => false,
-                Place::Local(_) if web.is_hot => false,
-                Place::Local(word) => {
-                    *word < RESTRICTED_WINDOW || (*word < WINDOW && web.restricted_fields < web.wishes.len())
-                }
-                Place::Read(_) | Place::Vector(_) => !web.is_merged && web.transfer_clashes < 2,
-                Place::Write(_) => !web.is_merged && web.uses == 1 && !is_readable[value],
-            };
-            if web.uses == 0 && !web.wishes.is_empty() {
-                return false;
-            }
-            let mut wishes = web.wishes.clone();
-            wishes.retain(|place| is_possible(place));
-            let mut counts: Vec<(Place, usize)> = Vec::new();
-            for place in wishes {
-                match counts.iter_mut().find(|(known, _)| *known == place) {
-                    Some((_, count)) => *count += 1,
-                    None => counts.push((place, 1)),
-                }
-            }
-            counts.sort_by_key(|&(_, count)| Reverse(count));
-            !counts.into_iter().any(|(place, _)| self.try_place(value, place))
+        let live_webs = self.webs.iter().filter(|(_, web)| !web.life.is_empty());
+        let mut waiting: Vec<Value> = live_webs.map(|(value, _)| value).collect();
+        waiting
+            .sort_by_key(|&value| (Reverse(self.webs[value].wishes.len()), self.webs[value].life.length()));
+        waiting.retain(|&value| {
+            let wishes = self.webs[value].possible_wishes(in_place);
+            self.webs[value].needs_place() && !wishes.into_iter().any(|place| self.try_place(value, place))
         });
 
-        let density = |web: &Web| (u64::from(web.weight) << 16) / u64::from(web.life.length());
-        order.sort_by_key(|&value| Reverse(density(&self.webs[value])));
+        waiting.sort_by_key(|&value| Reverse(self.webs[value].density()));
         let mut local_words = program.stack_words.end;
-        for value in order {
-            let beside =
+        for value in waiting {
+            let of_partners =
                 self.webs[value].partners.iter().filter_map(|&partner| self.places[self.leader(partner)]);
-            let beside: Vec<Place> = beside.filter(|place| matches!(place, Place::Both(_))).collect();
-            let locals = (0..=u16::MAX).filter(|word| !program.stack_words.contains(word)).map(Place::Local);
-            let mut candidates = beside.into_iter().chain(GPRS.map(Place::Both)).chain(locals);
-            if let Some(Place::Local(word)) = candidates.find(|&place| self.try_place(value, place)) {
+            let shared: Vec<Cell> = of_partners.filter(|place| matches!(place, Cell::Both(_))).collect();
+            let locals = (0..=u16::MAX).filter(|word| !program.stack_words.contains(word)).map(Cell::Local);
+            let mut candidates = shared.into_iter().chain(GPRS.map(Cell::Both)).chain(locals);
+            if let Some(Cell::Local(word)) = candidates.find(|&place| self.try_place(value, place)) {
                 local_words = local_words.max(word.saturating_add(1));
             }
         }
         local_words
     }
 
-    fn try_place(&mut self, leader: Value, place: Place) -> bool {
+    fn try_place(&mut self, leader: Value, place: Cell) -> bool {
         let life = &self.webs[leader].life;
         if let Some(lane) = self.lanes.get(&place) {
             let is_claimed = |span: &std::ops::Range<u32>| {

@@ -1,6 +1,13 @@
 //! Drops each copy or constant load whose destination is known to hold that already.
 //!
 //! A program that looks up a key again with one field changed then stores only that field.
+//!
+//! ```text
+//! immed[*l$index0, 7]             immed[*l$index0, 7]
+//! br[lookup#]               =>    br[lookup#]
+//! immed[*l$index0, 7]             br[lookup#]
+//! br[lookup#]
+//! ```
 
 use cranelift_entity::SecondaryMap;
 use xdpfit_nfp::{AluOp, Form, ImmedKind};

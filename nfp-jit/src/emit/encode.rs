@@ -1,23 +1,27 @@
-//! Puts the blocks in one line, adds the branches, and fills in addresses.
+//! Puts the blocks in one line, adds the branches, and fills in addresses and relocations.
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::FxHashMap;
-use xdpfit_nfp::{Address, Condition, Dest, EncodeError, Form, ImmedKind, Insn, Profile, abi};
+use xdpfit_bpf::MapId;
+use xdpfit_nfp::profile::Helper;
+use xdpfit_nfp::{Address, Condition, Dest, EncodeError, Form, ImmedKind, Insn, Relocation, abi};
 
 use super::word::{Op, Storage, Word};
 use super::{BlockCode, Code, End, StateId, Target};
+use crate::carrier::MapUse;
 use crate::ir::{Block, Site};
 
 /// A word of the image, and where it comes from.
 pub(crate) struct Encoded {
     pub(crate) insn: Insn,
+    pub(crate) relocation: Option<Relocation>,
     pub(crate) site: Site,
     pub(crate) state: Option<StateId>,
     /// What is no longer as `state` says.
     pub(crate) stale: Storage,
 }
 
-/// An address that a word needs.
+/// An address or an id that a word needs.
 #[derive(Clone, Copy)]
 enum Label {
     Target(Target),
@@ -25,13 +29,15 @@ enum Label {
     After(Site),
     /// The word after this one.
     Next,
+    Helper(Helper),
+    Map(MapId),
 }
 
 /// The words of the image, without padding. Their addresses are still to be filled in.
 pub(crate) struct Line {
     words: Vec<(Encoded, Option<Label>)>,
     starts: SecondaryMap<Block, usize>,
-    continuations: FxHashMap<Site, Target>,
+    continuations: FxHashMap<Site, Block>,
 }
 
 impl Line {
@@ -51,8 +57,18 @@ impl Line {
         };
         let nops =
             line.words.iter().take(latency).position(uses_stack).map_or(0, |position| latency - position);
-        let nop =
-            || (Encoded { insn: Insn::NOP, site: Site::default(), state: None, stale: Storage::NONE }, None);
+        let nop = || {
+            (
+                Encoded {
+                    insn: Insn::NOP,
+                    relocation: None,
+                    site: Site::default(),
+                    state: None,
+                    stale: Storage::NONE,
+                },
+                None,
+            )
+        };
         line.words.splice(0..0, std::iter::repeat_with(nop).take(nops));
         line.starts.values_mut().for_each(|start| *start += nops);
         Ok(line)
@@ -63,7 +79,10 @@ impl Line {
     }
 
     fn add(&mut self, insn: Insn, from: &Word, label: Option<Label>) {
-        self.words.push((Encoded { insn, site: from.site, state: from.state, stale: from.stale }, label));
+        self.words.push((
+            Encoded { insn, relocation: None, site: from.site, state: from.state, stale: from.stale },
+            label,
+        ));
     }
 
     fn add_words(&mut self, words: &[Word]) -> Result<(), EncodeError> {
@@ -75,12 +94,14 @@ impl Line {
                 Op::ReturnAddress { dest, call } => {
                     self.add(load_address(dest)?, word, Some(Label::After(call)))
                 }
+                Op::MapId { dest, map, is_high } => {
+                    let kind = if is_high { ImmedKind::Half(1) } else { ImmedKind::PLAIN };
+                    self.add(Insn::new(Form::Immed { dest, value: 0, kind })?, word, Some(Label::Map(map)));
+                }
                 Op::Call { helper, has_slot } => {
-                    self.add(
-                        Insn::branch(Condition::Always, helper)?.with_defer(1 + u8::from(has_slot))?,
-                        word,
-                        None,
-                    );
+                    let branch =
+                        Insn::branch(Condition::Always, Address(0))?.with_defer(1 + u8::from(has_slot))?;
+                    self.add(branch, word, Some(Label::Helper(helper)));
                     if has_slot {
                         self.add_words(words.next().copied().as_slice())?;
                     }
@@ -107,7 +128,9 @@ impl Line {
                 (insn, Some(holds), Some(fails).filter(|&fails| Some(fails) != next))
             }
             End::Return { address, calls, targets } => {
-                self.continuations.extend(calls.iter().copied().zip(targets.iter().copied()));
+                let blocks =
+                    targets.iter().map(|target| target.block().expect("a return stays in the image"));
+                self.continuations.extend(calls.iter().copied().zip(blocks));
                 (Insn::new(Form::Jump { source: *address, base: Address(0), defer: 0 })?, None, None)
             }
         };
@@ -124,27 +147,39 @@ impl Line {
         Ok(())
     }
 
-    /// Fills in the addresses for an image at `profile.start`, below whose limit it must end.
-    pub(crate) fn relocate(self, profile: &Profile) -> Result<Vec<Encoded>, EncodeError> {
-        let at = |index: usize| Address(profile.start.0 + index as u16);
-        let of_target = |target: Target| target.block().map_or(profile.done, |block| at(self.starts[block]));
-        let relocate = |(index, (mut word, label)): (usize, (Encoded, Option<Label>))| {
-            let address = match label {
-                None => return Ok(word),
-                Some(Label::Target(target)) => of_target(target),
-                // A call whose subroutine never returns here has nowhere to go on.
-                Some(Label::After(call)) => {
-                    of_target(self.continuations.get(&call).copied().unwrap_or(Target::Done))
-                }
-                Some(Label::Next) => at(index + 1),
+    /// Fills in addresses from the image's start, and each map's position in `maps`.
+    pub(crate) fn resolve(mut self, maps: &[MapUse]) -> Result<Vec<Encoded>, EncodeError> {
+        let words = std::mem::take(&mut self.words).into_iter().enumerate();
+        let resolved = words.map(|(index, (word, label))| {
+            let Some(label) = label else { return Ok(word) };
+            let (number, relocation) = self.meaning(label, index, word.insn, maps);
+            let insn = match word.insn.form() {
+                Form::Immed { dest, kind, .. } => Insn::new(Form::Immed { dest, value: number, kind })?,
+                _ => word.insn.with_target(Address(number))?,
             };
-            word.insn = match word.insn.form() {
-                Form::Immed { dest, kind, .. } => Insn::new(Form::Immed { dest, value: address.0, kind })?,
-                _ => word.insn.with_target(address)?,
-            };
-            Ok(word)
-        };
-        self.words.into_iter().enumerate().map(relocate).collect()
+            Ok(Encoded { insn, relocation: Some(relocation), ..word })
+        });
+        resolved.collect()
+    }
+
+    /// What `label` stands for in `insn`, the word at `index`.
+    fn meaning(&self, label: Label, index: usize, insn: Insn, maps: &[MapUse]) -> (u16, Relocation) {
+        let start = |block: Block| self.starts[block] as u16;
+        match label {
+            Label::Target(Target::Block(block)) => (start(block), Relocation::Branch),
+            Label::Target(Target::Done) => (Relocation::placeholder(None).0, Relocation::Done),
+            Label::Helper(helper) => (Relocation::placeholder(Some(helper)).0, Relocation::Helper),
+            Label::Next => (index as u16 + 1, Relocation::Address),
+            // If the subroutine never returns to this call, any address will do.
+            Label::After(call) => {
+                (self.continuations.get(&call).copied().map_or(0, start), Relocation::Address)
+            }
+            Label::Map(map) => {
+                let position = maps.iter().position(|used| used.map == map).expect("lifting lists every map");
+                let is_high = matches!(insn.form(), Form::Immed { kind: ImmedKind::Half(_), .. });
+                (position as u16, if is_high { Relocation::MapHigh } else { Relocation::MapLow })
+            }
+        }
     }
 }
 

@@ -3,17 +3,16 @@
 use smallvec::SmallVec;
 use xdpfit_nfp::{
     Address, AluOp, Amount, Bank, Command, CommandAddress, Completion, Condition, Csr, Dest, Form, Gpr,
-    ImmedKind, Insn, LmIndex, MulWidth, Operand, Operation, Profile, Reg, Shift, ShiftOp, abi,
-    count_override,
+    ImmedKind, Insn, LmIndex, MulWidth, Operand, Operation, Reg, Shift, ShiftOp, abi, count_override,
 };
 
-use super::operands::{Builder, Emitted, Field, SCRATCH, Source};
+use super::operands::{Arg, Builder, Emitted, Field, SCRATCH};
 use super::word::{Op, Storage};
 use super::{BlockCode, Code, End, StateId, Target};
 use crate::alloc::{Allocation, Moment};
 use crate::analysis::Flow;
-use crate::ir::{Block, ByteOrder, Helper, Site};
-use crate::mir::{self, Input, Inst, Kind, Place, Program, Test};
+use crate::ir::{Block, ByteOrder, Helper, MapRef, Site};
+use crate::mir::{self, Cell, Input, Inst, Kind, Program, Test};
 use crate::select::memory::MAX_COUNT;
 
 const WAIT: Completion = Completion::Wait { signal: abi::SIGNAL, defer: 0 };
@@ -25,11 +24,10 @@ pub(crate) fn run(
     program: &Program,
     flow: &Flow,
     allocation: &Allocation,
-    profile: &Profile,
     mut describe: impl FnMut(Site, Moment) -> Option<StateId>,
 ) -> Emitted<Code> {
     let mut expand_block = |block: Block, data: &mir::BlockData| {
-        let mut expander = Expander { out: Builder::default(), allocation, profile };
+        let mut expander = Expander { out: Builder::default(), allocation };
         let mut describe_from = |out: &mut Builder, start: usize, index: usize| {
             let state = describe(out.site, allocation.liveness.moment(block, index));
             match out.words.get_mut(start) {
@@ -61,21 +59,20 @@ pub(crate) fn run(
 struct Expander<'a> {
     out: Builder,
     allocation: &'a Allocation,
-    profile: &'a Profile,
 }
 
 impl Expander<'_> {
-    fn source(&self, input: Input) -> Source {
+    fn source(&self, input: Input) -> Arg {
         match input {
-            Input::Const(number) => Source::Const(number),
-            Input::Fixed(place) => Source::Place(place),
+            Input::Const(number) => Arg::Const(number),
+            Input::Fixed(place) => Arg::Cell(place),
             Input::Value(value) => {
-                Source::Place(self.allocation.places[value].expect("a used value has a place"))
+                Arg::Cell(self.allocation.places[value].expect("a used value has a place"))
             }
         }
     }
 
-    fn sources(&self, inputs: &[Input]) -> SmallVec<[Source; 4]> {
+    fn sources(&self, inputs: &[Input]) -> SmallVec<[Arg; 4]> {
         inputs.iter().map(|&input| self.source(input)).collect()
     }
 
@@ -92,7 +89,7 @@ impl Expander<'_> {
             (Some(place), ..) | (None, Kind::Move | Kind::LocalLoad(_), Some(place)) => place,
             (None, _, place) => Builder::landing(place.expect("a result has a place"), field, SCRATCH[at]),
         };
-        let landings: SmallVec<[Place; 2]> = (0..places.len()).map(landing).collect();
+        let landings: SmallVec<[Cell; 2]> = (0..places.len()).map(landing).collect();
         match inst.kind {
             Kind::Read { .. } | Kind::Write { .. } | Kind::AtomicAdd | Kind::AtomicAddSmall => {
                 self.command(inst, &sources)?
@@ -100,21 +97,19 @@ impl Expander<'_> {
             Kind::Call(helper) => self.call(inst, helper)?,
             kind => self.operation(kind, &sources, &landings)?,
         }
-        let results = places
-            .iter()
-            .zip(landings)
-            .filter_map(|(&place, landing)| Some((place?, Source::Place(landing))));
+        let results =
+            places.iter().zip(landings).filter_map(|(&place, landing)| Some((place?, Arg::Cell(landing))));
         self.out.copy_all(results.collect())
     }
 
-    fn operation(&mut self, kind: Kind, sources: &[Source], results: &[Place]) -> Emitted {
+    fn operation(&mut self, kind: Kind, sources: &[Arg], results: &[Cell]) -> Emitted {
         let dest = |at: usize| Builder::dest(results[at]);
         match (kind, sources) {
             (Kind::Move, &[source]) => return self.out.copy(results[0], source),
             (Kind::LocalLoad(word), _) => {
-                return self.out.copy(results[0], Source::Place(Place::Local(word)));
+                return self.out.copy(results[0], Arg::Cell(Cell::Local(word)));
             }
-            (Kind::LocalStore(word), &[source]) => return self.out.copy(Place::Local(word), source),
+            (Kind::LocalStore(word), &[source]) => return self.out.copy(Cell::Local(word), source),
             (Kind::Vector(_), _) => {}
             (Kind::Insert { bytes, shift }, &[into, source]) => {
                 self.out.copy(results[0], into)?;
@@ -131,6 +126,12 @@ impl Expander<'_> {
             (Kind::Wide { subtract }, _) => self.wide(subtract, sources, [dest(0), dest(1)])?,
             (Kind::Multiply(width), &[a, b]) => self.multiply(width, [a, b], results)?,
             (Kind::ReturnAddress(call), _) => _ = self.out.push_op(Op::ReturnAddress { dest: dest(0), call }),
+            (Kind::MapId(MapRef { map, is_wide }), _) => {
+                self.out.push_op(Op::MapId { dest: dest(0), map, is_high: false });
+                if is_wide {
+                    self.out.push_op(Op::MapId { dest: dest(0), map, is_high: true });
+                }
+            }
             (Kind::Random, _) => {
                 self.out.push(Insn::new(Form::CsrRead { csr: Csr::PSEUDO_RANDOM })?);
                 self.out.push_tied(Insn::new(Form::Immed {
@@ -140,14 +141,14 @@ impl Expander<'_> {
                 })?);
             }
             (Kind::AddToVector(word), &[addend]) => {
-                let place = Place::Vector(word);
+                let place = Cell::Vector(word);
                 let (op, addend) = match addend {
-                    Source::Const(number) if number.wrapping_neg() <= 0xff => {
-                        (AluOp::Sub, Source::Const(number.wrapping_neg()))
+                    Arg::Const(number) if number.wrapping_neg() <= 0xff => {
+                        (AluOp::Sub, Arg::Const(number.wrapping_neg()))
                     }
                     _ => (AluOp::Add, addend),
                 };
-                self.simple(Kind::Alu(op), &[Source::Place(place), addend], Builder::dest(place))?;
+                self.simple(Kind::Alu(op), &[Arg::Cell(place), addend], Builder::dest(place))?;
             }
             (Kind::SelectQueue, &[queue]) => {
                 self.out.push(Insn::alu(
@@ -156,18 +157,15 @@ impl Expander<'_> {
                     AluOp::Or,
                     Operand::Imm(abi::QUEUE_CHOSEN as u8),
                 )?);
-                self.insert(Place::Vector(crate::lift::VECTOR_QUEUE), 0b0001, queue, Shift::NONE)?;
+                self.insert(Cell::Vector(crate::lift::VECTOR_QUEUE), 0b0001, queue, Shift::NONE)?;
             }
             (Kind::IndexedLoad, &[address]) => {
                 let word = self.indexed(address)?;
                 self.out.push(Insn::mov(dest(0), word)?);
             }
             (Kind::IndexedStore, &[address, source]) => {
-                let [_, source] = self.out.pair(
-                    [Source::Place(Place::Both(0)), source],
-                    Field::Unrestricted,
-                    SCRATCH[1],
-                )?;
+                let [_, source] =
+                    self.out.pair([Arg::Cell(Cell::Both(0)), source], Field::Unrestricted, SCRATCH[1])?;
                 let word = self.indexed(address)?;
                 self.out.push(Insn::mov(word, source)?);
             }
@@ -177,7 +175,7 @@ impl Expander<'_> {
     }
 
     /// An instruction of one word. With no destination, it sets the flags.
-    fn simple(&mut self, kind: Kind, sources: &[Source], dest: Dest) -> Emitted {
+    fn simple(&mut self, kind: Kind, sources: &[Arg], dest: Dest) -> Emitted {
         let field = field_of(kind);
         let [left, right] = match *sources {
             [left, right] => self.out.pair([left, right], field, SCRATCH[0])?,
@@ -186,6 +184,10 @@ impl Expander<'_> {
         self.out.push(Insn::new(match kind {
             Kind::Move => Form::Alu { dest, left, op: AluOp::B, right },
             Kind::Alu(op) => Form::Alu { dest, left, op, right },
+            // `alu` is known to invert only its right operand.
+            Kind::Logic(ShiftOp::NotAnd, Shift::NONE) => {
+                Form::Alu { dest, left: right, op: AluOp::AndNot, right: left }
+            }
             Kind::Logic(op, Shift::NONE) => Form::Alu { dest, left, op: unshifted(op), right },
             Kind::Logic(op, shift) => Form::AluShift { dest, left, op, right, shift },
             Kind::Funnel(amount) => {
@@ -220,10 +222,10 @@ impl Expander<'_> {
         Ok(())
     }
 
-    fn insert(&mut self, into: Place, bytes: u8, source: Source, shift: Shift) -> Emitted {
-        let [named, source] = self.out.pair([Source::Place(into), source], Field::Restricted, SCRATCH[1])?;
+    fn insert(&mut self, into: Cell, bytes: u8, source: Arg, shift: Shift) -> Emitted {
+        let [named, source] = self.out.pair([Arg::Cell(into), source], Field::Restricted, SCRATCH[1])?;
         let dest = match (into, named) {
-            (Place::Both(_), Operand::Reg(Reg::Gpr(gpr))) => Dest::Both(gpr),
+            (Cell::Both(_), Operand::Reg(Reg::Gpr(gpr))) => Dest::Both(gpr),
             _ => Builder::dest(into),
         };
         self.merge_bytes(dest, bytes, source, shift)
@@ -236,25 +238,25 @@ impl Expander<'_> {
     }
 
     /// An indirect shift takes its amount from the A field of the word before it.
-    fn amount(&mut self, amount: Source) -> Emitted<Gpr> {
-        if let Source::Place(Place::Both(number)) = amount {
+    fn amount(&mut self, amount: Arg) -> Emitted<Gpr> {
+        if let Arg::Cell(Cell::Both(number)) = amount {
             return Ok(Gpr::a(number));
         }
         let scratch = Gpr::a(SCRATCH[1]);
-        self.out.copy(Place::Single(scratch), amount).map(|()| scratch)
+        self.out.copy(Cell::Single(scratch), amount).map(|()| scratch)
     }
 
     /// Whether the last word has just computed `source`, and left it in the flags and as the last result.
-    fn has_just_computed(&self, source: Source) -> bool {
+    fn has_just_computed(&self, source: Arg) -> bool {
         let last = self.out.words.last().and_then(|word| word.form());
-        matches!((last, source), (Some(Form::Alu { dest, .. } | Form::AluShift { dest, .. }), Source::Place(place @ Place::Both(_)))
+        matches!((last, source), (Some(Form::Alu { dest, .. } | Form::AluShift { dest, .. }), Arg::Cell(place @ Cell::Both(_)))
             if dest == Builder::dest(place))
     }
 
     /// `asr` fills with the top bit of the result before it, not of its own operand.
-    fn shift_signed(&mut self, dest: Dest, source: Source, amount: Source) -> Emitted {
+    fn shift_signed(&mut self, dest: Dest, source: Arg, amount: Arg) -> Emitted {
         let (source, amount) = match amount {
-            Source::Const(amount @ 1..32) => {
+            Arg::Const(amount @ 1..32) => {
                 let is_ready = self.has_just_computed(source);
                 let source = self.out.operand(source, Field::Restricted)?;
                 if !is_ready {
@@ -263,7 +265,7 @@ impl Expander<'_> {
                 (source, Amount::By(amount as u8))
             }
             _ => {
-                let amount = Source::Place(Place::Single(self.amount(amount)?));
+                let amount = Arg::Cell(Cell::Single(self.amount(amount)?));
                 let [amount, source] = self.out.pair([amount, source], Field::Restricted, SCRATCH[0])?;
                 self.out.push(Insn::alu(Dest::Discard, amount, AluOp::Or, source)?);
                 (source, Amount::Indirect)
@@ -273,7 +275,7 @@ impl Expander<'_> {
         Ok(())
     }
 
-    fn wide(&mut self, subtract: bool, sources: &[Source], dests: [Dest; 2]) -> Emitted {
+    fn wide(&mut self, subtract: bool, sources: &[Arg], dests: [Dest; 2]) -> Emitted {
         let [a_low, b_low] = self.out.pair([sources[0], sources[2]], Field::Unrestricted, SCRATCH[0])?;
         let [a_high, b_high] = self.out.pair([sources[1], sources[3]], Field::Unrestricted, SCRATCH[1])?;
         let (first, second) =
@@ -283,8 +285,8 @@ impl Expander<'_> {
         Ok(())
     }
 
-    fn multiply(&mut self, width: MulWidth, sources: [Source; 2], results: &[Place]) -> Emitted {
-        let [left, right] = self.out.pair(sources, Field::Unrestricted, SCRATCH[0])?;
+    fn multiply(&mut self, width: MulWidth, sources: [Arg; 2], results: &[Cell]) -> Emitted {
+        let [left, right] = self.out.pair(sources, Field::Factor, SCRATCH[0])?;
         self.out.push(Insn::new(Form::MulStart { left, right })?);
         for step in 1..=width.steps() {
             self.out.push_tied(Insn::new(Form::MulStep { left, right, width, step })?);
@@ -295,15 +297,15 @@ impl Expander<'_> {
         Ok(())
     }
 
-    fn indexed(&mut self, address: Source) -> Emitted<Reg> {
+    fn indexed(&mut self, address: Arg) -> Emitted<Reg> {
         let address = self.out.operand(address, Field::Gpr)?;
         self.out.point_at(COMPUTED_INDEX, address)?;
         Ok(Reg::Lm(COMPUTED_INDEX, 0))
     }
 
-    fn command(&mut self, inst: &Inst, sources: &[Source]) -> Emitted {
+    fn command(&mut self, inst: &Inst, sources: &[Arg]) -> Emitted {
         let address = if matches!(inst.kind, Kind::Write { .. }) || sources.len() == 1 {
-            let start = Source::Place(Place::Vector(crate::lift::VECTOR_DATA));
+            let start = Arg::Cell(Cell::Vector(crate::lift::VECTOR_DATA));
             let [start, offset] = self.out.pair([start, sources[0]], Field::Address, SCRATCH[0])?;
             CommandAddress::Sum(start, offset)
         } else {
@@ -343,7 +345,7 @@ impl Expander<'_> {
         let word = self.out.push(Insn::new(Form::Command(command))?);
         word.is_tied = command.indirect_ref;
         word.reads |= (0..inst.inputs.len()).filter_map(|at| inst.input_place(at)).map(Storage::of).collect();
-        word.writes |= Storage::of_transfers(first..first + inst.results.len() as u8, Place::Read);
+        word.writes |= Storage::of_transfers(first..first + inst.results.len() as u8, Cell::Read);
         Ok(())
     }
 
@@ -351,13 +353,11 @@ impl Expander<'_> {
         if let Helper::Update { key_bytes, .. } = helper {
             self.out.point_at_word(abi::VALUE_INDEX, key_bytes.div_ceil(4).into())?;
         }
-        let address =
-            self.profile.helpers.address(helper.routine()).expect("lifting checked the firmware's helpers");
-        let word = self.out.push_op(Op::Call { helper: address, has_slot: false });
+        let word = self.out.push_op(Op::Call { helper: helper.routine(), has_slot: false });
         word.reads = (0..inst.inputs.len()).filter_map(|at| inst.input_place(at)).map(Storage::of).collect();
         word.reads |= Storage::VECTOR
             | if helper == (Helper::Event { data_bytes: 0 }) { Storage::LOCALS } else { Storage::NONE };
-        word.writes = inst.clobbers().into_iter().chain(SCRATCH.map(Place::Both)).map(Storage::of).collect();
+        word.writes = inst.clobbers().into_iter().chain(SCRATCH.map(Cell::Both)).map(Storage::of).collect();
         self.out.forget_indexes();
         Ok(())
     }
@@ -369,12 +369,12 @@ impl Expander<'_> {
                 let mut copies: Vec<_> =
                     moves.iter().map(|&(param, input)| (place(param), self.source(input))).collect();
                 // Constants differ most between paths, and the rest may then be a common tail.
-                copies.sort_by_key(|(_, source)| matches!(source, Source::Place(_)));
+                copies.sort_by_key(|(_, source)| matches!(source, Arg::Cell(_)));
                 self.out.copy_all(copies)?;
                 End::Jump(Target::Block(*to))
             }
             mir::End::Exit(result) => {
-                self.out.copy(Place::Single(abi::RESULT), Source::Const(*result))?;
+                self.out.copy(Cell::Single(abi::RESULT), Arg::Const(*result))?;
                 End::Jump(Target::Done)
             }
             mir::End::Return { address, targets } => End::Return {
@@ -390,11 +390,11 @@ impl Expander<'_> {
     }
 
     /// Sets the flags if need be, and returns the branch that is taken if the test holds.
-    fn test(&mut self, test: Test, sources: &[Source]) -> Emitted<Form> {
+    fn test(&mut self, test: Test, sources: &[Arg]) -> Emitted<Form> {
         let (target, defer) = (Address(0), 0);
         let condition = match test {
             Test::Byte { index, value } => {
-                let source = self.out.register(sources[0], Field::Restricted)?;
+                let source = self.out.register_in_field_b(sources[0])?;
                 return Ok(Form::BranchByte { source, byte: index, value, equal: true, target, defer });
             }
             Test::Bit { index, set } => {
@@ -419,7 +419,7 @@ impl Expander<'_> {
 /// The narrowest field among those that the kind's operands and results go in.
 fn field_of(kind: Kind) -> Field {
     match kind {
-        Kind::Multiply(_) | Kind::Random | Kind::ReturnAddress(_) => Field::Gpr,
+        Kind::Multiply(_) | Kind::Random | Kind::ReturnAddress(_) | Kind::MapId(_) => Field::Gpr,
         _ if kind.is_restricted() => Field::Restricted,
         _ => Field::Unrestricted,
     }

@@ -2,6 +2,13 @@
 //!
 //! The hardware has no interlock, and would use the old index. A write moves up past other words where
 //! it can, and nops make up the rest. This runs after every pass that removes words.
+//!
+//! ```text
+//! alu[a, a, +, 1]                         local_csr_wr[ActLMAddr3, p]
+//! local_csr_wr[ActLMAddr3, p]       =>    alu[a, a, +, 1]
+//! alu[b, --, B, *l$index3]                nop; nop
+//!                                         alu[b, --, B, *l$index3]
+//! ```
 
 use xdpfit_nfp::{Form, Insn, LmIndex, abi};
 

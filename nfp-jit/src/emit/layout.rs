@@ -2,6 +2,12 @@
 //!
 //! Edges are taken greedily into chains. A block that ends in a jump has only one way to save it, so it
 //! chooses before one that ends in a branch, which is content with either successor.
+//!
+//! ```text
+//!    beq[a#]; br[b#]                 beq[a#]
+//! a: ...; br[done#]            =>    b: ...; br[done#]
+//! b: ...; br[done#]                  a: ...; br[done#]
+//! ```
 
 use cranelift_entity::SecondaryMap;
 
@@ -10,7 +16,7 @@ use crate::analysis::Flow;
 use crate::ir::{Block, ENTRY};
 
 /// How much more often a loop goes round than it ends.
-const LOOP_TRIPS: f32 = 8.0;
+const LOOP_ITERATIONS: f32 = 8.0;
 
 pub(crate) fn in_source_order(code: &Code) -> Vec<Block> {
     let flow = code.flow();
@@ -64,10 +70,10 @@ fn weighted_edges(code: &Code, flow: &Flow) -> Vec<(f32, Block, Block)> {
     let mut edges = Vec::new();
     for &block in flow.order() {
         if flow.is_cycle_entry(block) {
-            frequency[block] *= LOOP_TRIPS;
+            frequency[block] *= LOOP_ITERATIONS;
         }
         let appeal = |next: Block| match flow.loop_depth(next) < flow.loop_depth(block) {
-            true => 1.0 / LOOP_TRIPS,
+            true => 1.0 / LOOP_ITERATIONS,
             false if flow.loop_depth(block) > 0 => 1.0,
             false => (remaining[next] as f32).sqrt(),
         };

@@ -96,6 +96,22 @@ impl BlockCode {
     fn new(words: Vec<Word>, end: End, site: Site) -> Self {
         Self { words, end, slots: Vec::new(), site, state: None }
     }
+
+    /// Turns a branch whose targets are the same into a jump, and says whether it did.
+    fn drop_idle_branch(&mut self) -> bool {
+        let End::Branch { targets: [first, second], .. } = self.end else { return false };
+        if first != second || !self.slots.is_empty() {
+            return false;
+        }
+        // A comparison that keeps no result goes with its branch.
+        let mut sets_flags = self.end.tests_flags();
+        while sets_flags {
+            sets_flags =
+                self.words.pop_if(|word| word.writes == Storage::NONE).is_some_and(|word| word.is_tied);
+        }
+        self.end = End::Jump(first);
+        true
+    }
 }
 
 /// Words in blocks, before addresses are known.
@@ -115,31 +131,24 @@ impl Code {
         let mut changed = true;
         while std::mem::take(&mut changed) {
             for block in self.blocks.keys().rev() {
-                for index in 0..self.blocks[block].end.targets().len() {
-                    let onward = |target: &Target| match &self.blocks[target.block()?] {
-                        BlockCode { words, end: End::Jump(next), .. } if words.is_empty() => Some(*next),
-                        _ => None,
-                    };
-                    // The limit only matters in an empty cycle, which the verifier has ruled out.
-                    let hops = std::iter::successors(Some(self.blocks[block].end.targets()[index]), onward);
-                    let last = hops.take(self.blocks.len()).last().unwrap_or(Target::Done);
-                    self.blocks[block].end.targets_mut()[index] = last;
-                }
-                let code = &mut self.blocks[block];
-                if let End::Branch { targets: [first, second], .. } = code.end
-                    && first == second
-                    && code.slots.is_empty()
-                {
-                    // A comparison that keeps no result goes with its branch.
-                    while code.end.tests_flags()
-                        && code
-                            .words
-                            .pop_if(|word| word.writes == Storage::NONE)
-                            .is_some_and(|word| word.is_tied)
-                    {}
-                    (code.end, changed) = (End::Jump(first), true);
-                }
+                let end = &self.blocks[block].end;
+                let onward: Vec<Target> =
+                    end.targets().iter().map(|&target| self.past_empty_blocks(end, target)).collect();
+                self.blocks[block].end.targets_mut().copy_from_slice(&onward);
+                changed |= self.blocks[block].drop_idle_branch();
             }
         }
+    }
+
+    fn past_empty_blocks(&self, from: &End, target: Target) -> Target {
+        let onward = |target: &Target| match &self.blocks[target.block()?] {
+            BlockCode { words, end: End::Jump(next), .. } if words.is_empty() => Some(*next),
+            _ => None,
+        };
+        // A return address is relocated as one within the image.
+        let is_allowed = |target: &Target| target.block().is_some() || !matches!(from, End::Return { .. });
+        // The limit only matters in an empty cycle, which the verifier has ruled out.
+        let hops = std::iter::successors(Some(target), onward).take(self.blocks.len());
+        hops.take_while(is_allowed).last().unwrap_or(target)
     }
 }

@@ -7,7 +7,7 @@ use xdpfit_nfp::{
 
 use super::word::{Op, Word};
 use crate::ir::Site;
-use crate::mir::{Place, RESTRICTED_WINDOW, WINDOW};
+use crate::mir::{Cell, RESTRICTED_WINDOW, WINDOW};
 use crate::select::memory::MAX_OFFSET;
 
 /// Two registers in each bank: enough for all four operands of a 64-bit addition.
@@ -20,8 +20,8 @@ const FAR_INDEXES: [LmIndex; 2] = [LmIndex::I3, LmIndex::I2];
 pub(super) type Emitted<T = ()> = Result<T, EncodeError>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(super) enum Source {
-    Place(Place),
+pub(super) enum Arg {
+    Cell(Cell),
     Const(u32),
 }
 
@@ -32,39 +32,43 @@ pub(super) enum Field {
     Restricted,
     /// Restricted, with no room for the top bit of a constant, and no transfer registers.
     Address,
+    /// A general register or a constant: nothing else is known to work in a multiplication.
+    Factor,
     /// Takes only a general register.
     Gpr,
 }
 
 impl Field {
-    fn fits(self, source: Source) -> bool {
+    fn fits(self, source: Arg) -> bool {
         match (source, self) {
-            (Source::Place(Place::Both(_) | Place::Single(_)), _) => true,
-            (_, Self::Gpr) | (Source::Place(Place::Read(_)), Self::Address) => false,
-            (Source::Const(number), _) => number <= if self == Self::Address { MAX_OFFSET } else { 0xff },
-            (Source::Place(Place::Local(word)), _) => {
+            (Arg::Cell(Cell::Both(_) | Cell::Single(_)), _) => true,
+            (_, Self::Gpr) | (Arg::Cell(_), Self::Factor) | (Arg::Cell(Cell::Read(_)), Self::Address) => {
+                false
+            }
+            (Arg::Const(number), _) => number <= if self == Self::Address { MAX_OFFSET } else { 0xff },
+            (Arg::Cell(Cell::Local(word)), _) => {
                 word < if self == Self::Unrestricted { WINDOW } else { RESTRICTED_WINDOW }
             }
-            (Source::Place(_), _) => true,
+            (Arg::Cell(_), _) => true,
         }
     }
 }
 
-impl Source {
+impl Arg {
     /// The operand for something that fits its field. A register in both banks is read from `bank`.
     fn operand(self, bank: Bank) -> Operand {
         match self {
             Self::Const(number) => Operand::Imm(number as u8),
-            Self::Place(Place::Both(number)) => Gpr::new(bank, number).into(),
-            Self::Place(Place::Single(gpr)) => gpr.into(),
-            Self::Place(Place::Local(word)) => Reg::Lm(abi::STACK_INDEX, word as u8).into(),
-            Self::Place(Place::Read(number) | Place::Write(number)) => Reg::Xfer(number).into(),
-            Self::Place(Place::Vector(word)) => Reg::Lm(abi::PACKET_VECTOR_INDEX, word).into(),
+            Self::Cell(Cell::Both(number)) => Gpr::new(bank, number).into(),
+            Self::Cell(Cell::Single(gpr)) => gpr.into(),
+            Self::Cell(Cell::Local(word)) => Reg::Lm(abi::STACK_INDEX, word as u8).into(),
+            Self::Cell(Cell::Read(number) | Cell::Write(number)) => Reg::Xfer(number).into(),
+            Self::Cell(Cell::Vector(word)) => Reg::Lm(abi::PACKET_VECTOR_INDEX, word).into(),
         }
     }
 
     fn bank(self) -> Option<Bank> {
-        if let Self::Place(Place::Single(gpr)) = self { Some(gpr.bank) } else { None }
+        if let Self::Cell(Cell::Single(gpr)) = self { Some(gpr.bank) } else { None }
     }
 }
 
@@ -93,20 +97,32 @@ impl Builder {
     }
 
     /// One operand. It is in bank A, if in a register that is in both.
-    pub(super) fn operand(&mut self, source: Source, field: Field) -> Emitted<Operand> {
+    pub(super) fn operand(&mut self, source: Arg, field: Field) -> Emitted<Operand> {
         Ok(self.fitted(source, field, Gpr::a(SCRATCH[0]))?.operand(Bank::A))
     }
 
-    pub(super) fn register(&mut self, source: Source, field: Field) -> Emitted<Reg> {
-        let field = if matches!(source, Source::Const(_)) { Field::Gpr } else { field };
+    pub(super) fn register(&mut self, source: Arg, field: Field) -> Emitted<Reg> {
+        let field = if matches!(source, Arg::Const(_)) { Field::Gpr } else { field };
         Ok(self.operand(source, field)?.reg().expect("a constant has been loaded"))
+    }
+
+    /// The same for `br=byte`, which is known to work only with its operand in field B.
+    pub(super) fn register_in_field_b(&mut self, source: Arg) -> Emitted<Reg> {
+        let scratch = Gpr::b(SCRATCH[0]);
+        let operand = match source {
+            Arg::Cell(_) if source.bank() != Some(Bank::A) => {
+                self.fitted(source, Field::Restricted, scratch)?.operand(Bank::B)
+            }
+            _ => self.copy(Cell::Single(scratch), source).map(|()| scratch.into())?,
+        };
+        Ok(operand.reg().expect("a constant has been loaded"))
     }
 
     /// Two operands that can stand together, with the left in bank A if there is a choice. Only the
     /// right one is copied because they clash.
     pub(super) fn pair(
         &mut self,
-        [left, right]: [Source; 2],
+        [left, right]: [Arg; 2],
         field: Field,
         scratch: u8,
     ) -> Emitted<[Operand; 2]> {
@@ -115,101 +131,105 @@ impl Builder {
         let spare = Gpr::new(left_bank.other(), scratch);
         let mut right = self.fitted(right, field, spare)?;
         if !left.pairs_with(right.operand(spare.bank)) {
-            self.copy(Place::Single(spare), right)?;
-            right = Source::Place(Place::Single(spare));
+            self.copy(Cell::Single(spare), right)?;
+            right = Arg::Cell(Cell::Single(spare));
         }
         Ok([left, right.operand(spare.bank)])
     }
 
-    fn fitted(&mut self, source: Source, field: Field, scratch: Gpr) -> Emitted<Source> {
+    fn fitted(&mut self, source: Arg, field: Field, scratch: Gpr) -> Emitted<Arg> {
         if field.fits(source) {
             return Ok(source);
         }
-        self.copy(Place::Single(scratch), source)?;
-        Ok(Source::Place(Place::Single(scratch)))
+        self.copy(Cell::Single(scratch), source)?;
+        Ok(Arg::Cell(Cell::Single(scratch)))
     }
 
     /// Where an instruction can put a result that is meant for `place`. [`Self::copy`] does the rest.
-    pub(super) fn landing(place: Place, field: Field, scratch: u8) -> Place {
-        if field.fits(Source::Place(place)) { place } else { Place::Single(Gpr::a(scratch)) }
+    pub(super) fn landing(place: Cell, field: Field, scratch: u8) -> Cell {
+        if field.fits(Arg::Cell(place)) { place } else { Cell::Single(Gpr::a(scratch)) }
     }
 
     /// The destination for a place that fits its field.
-    pub(super) fn dest(place: Place) -> Dest {
-        match (place, Source::Place(place).operand(Bank::A).reg()) {
-            (Place::Both(number), _) => Dest::Both(Gpr::a(number)),
+    pub(super) fn dest(place: Cell) -> Dest {
+        match (place, Arg::Cell(place).operand(Bank::A).reg()) {
+            (Cell::Both(number), _) => Dest::Both(Gpr::a(number)),
             (_, register) => register.map_or(Dest::Discard, Dest::Reg),
         }
     }
 
-    pub(super) fn copy(&mut self, to: Place, from: Source) -> Emitted {
+    pub(super) fn copy(&mut self, to: Cell, from: Arg) -> Emitted {
         let operand = match from {
-            Source::Place(place) if place == to => return Ok(()),
-            Source::Const(number) => return self.load(to, number),
-            Source::Place(Place::Local(word)) if word >= WINDOW => self.far(word)?.into(),
-            Source::Place(_) => from.operand(Bank::A),
+            Arg::Cell(place) if place == to => return Ok(()),
+            Arg::Const(number) => return self.load(to, number),
+            Arg::Cell(Cell::Local(word)) if word >= WINDOW => self.far(word)?.into(),
+            Arg::Cell(_) => from.operand(Bank::A),
         };
         let dest = self.any_dest(to)?;
         self.push(Insn::mov(dest, operand)?);
         Ok(())
     }
 
-    fn any_dest(&mut self, place: Place) -> Emitted<Dest> {
+    fn any_dest(&mut self, place: Cell) -> Emitted<Dest> {
         match place {
-            Place::Local(word) if word >= WINDOW => Ok(self.far(word)?.into()),
+            Cell::Local(word) if word >= WINDOW => Ok(self.far(word)?.into()),
             _ => Ok(Self::dest(place)),
         }
     }
 
-    fn load(&mut self, to: Place, number: u32) -> Emitted {
-        if let Some((value, kind)) = ImmedKind::loading(number) {
-            let dest = self.any_dest(to)?;
-            self.push(Insn::new(Form::Immed { dest, value, kind })?);
-        } else if Field::Gpr.fits(Source::Place(to)) {
-            self.load(to, number & 0xffff)?;
-            self.push(Insn::new(Form::Immed {
-                dest: Self::dest(to),
-                value: (number >> 16) as u16,
-                kind: ImmedKind::Half(1),
-            })?);
-        } else {
-            // The word that moves it out of the scratch register can add eight more bits on the way.
-            let scratch = Gpr::b(SCRATCH[0]);
-            let rest = |amount: &u32| number & !0xffu32.rotate_right(*amount);
-            let amount = (0..32).find(|amount| ImmedKind::loading(rest(amount)).is_some());
-            let Some(amount) = amount.filter(|_| Field::Restricted.fits(Source::Place(to))) else {
-                self.load(Place::Single(scratch), number)?;
-                return self.copy(to, Source::Place(Place::Single(scratch)));
-            };
-            self.load(Place::Single(scratch), rest(&amount))?;
-            let byte = Operand::Imm(number.rotate_left(amount) as u8);
-            self.push(Insn::alu_shf(
-                Self::dest(to),
-                scratch,
-                ShiftOp::Or,
-                byte,
-                Shift::RotateRight(amount as u8),
-            )?);
+    fn load(&mut self, to: Cell, number: u32) -> Emitted {
+        let immed = |dest, value, kind| Insn::new(Form::Immed { dest, value, kind });
+        // `immed` is not known to work through index 2 or 3.
+        let is_far = !Field::Unrestricted.fits(Arg::Cell(to));
+        match (ImmedKind::loading(number), u8::try_from(number)) {
+            (_, Ok(small)) if is_far => {
+                let dest = self.any_dest(to)?;
+                self.push(Insn::mov(dest, Operand::Imm(small))?);
+            }
+            (Some((value, kind)), _) if !is_far => _ = self.push(immed(Self::dest(to), value, kind)?),
+            _ if Field::Gpr.fits(Arg::Cell(to)) => {
+                self.load(to, number & 0xffff)?;
+                self.push(immed(Self::dest(to), (number >> 16) as u16, ImmedKind::Half(1))?);
+            }
+            _ => self.load_through_scratch(to, number)?,
         }
         Ok(())
     }
 
+    /// The word that moves a number out of the scratch register can add eight more bits on the way.
+    fn load_through_scratch(&mut self, to: Cell, number: u32) -> Emitted {
+        let scratch = Gpr::b(SCRATCH[0]);
+        let without_byte = |rotation: u32| number & !0xffu32.rotate_right(rotation);
+        let rotation = (0..32).find(|&rotation| ImmedKind::loading(without_byte(rotation)).is_some());
+        let Some(rotation) = rotation.filter(|_| Field::Restricted.fits(Arg::Cell(to))) else {
+            self.load(Cell::Single(scratch), number)?;
+            return self.copy(to, Arg::Cell(Cell::Single(scratch)));
+        };
+        self.load(Cell::Single(scratch), without_byte(rotation))?;
+        let (dest, byte) = (Self::dest(to), Operand::Imm(number.rotate_left(rotation) as u8));
+        self.push(match rotation {
+            0 => Insn::alu(dest, scratch, AluOp::Or, byte)?,
+            _ => Insn::alu_shf(dest, scratch, ShiftOp::Or, byte, Shift::RotateRight(rotation as u8))?,
+        });
+        Ok(())
+    }
+
     /// Makes copies as if all at once. Their destinations differ.
-    pub(super) fn copy_all(&mut self, mut copies: Vec<(Place, Source)>) -> Emitted {
-        copies.retain(|&(to, from)| from != Source::Place(to));
+    pub(super) fn copy_all(&mut self, mut copies: Vec<(Cell, Arg)>) -> Emitted {
+        copies.retain(|&(to, from)| from != Arg::Cell(to));
         while let Some(&(first, _)) = copies.first() {
-            let is_still_read = |place: Place| copies.iter().any(|&(_, from)| from == Source::Place(place));
+            let is_still_read = |place: Cell| copies.iter().any(|&(_, from)| from == Arg::Cell(place));
             if let Some(ready) = copies.iter().position(|&(to, _)| !is_still_read(to)) {
                 let (to, from) = copies.remove(ready);
                 self.copy(to, from)?;
             } else {
                 // Only cycles are left, and saving one value opens its cycle.
-                let saved = Place::Single(Gpr::a(SCRATCH[1]));
-                self.copy(saved, Source::Place(first))?;
+                let saved = Cell::Single(Gpr::a(SCRATCH[1]));
+                self.copy(saved, Arg::Cell(first))?;
                 copies
                     .iter_mut()
-                    .filter(|(_, from)| *from == Source::Place(first))
-                    .for_each(|(_, from)| *from = Source::Place(saved));
+                    .filter(|(_, from)| *from == Arg::Cell(first))
+                    .for_each(|(_, from)| *from = Arg::Cell(saved));
             }
         }
         Ok(())
@@ -230,7 +250,7 @@ impl Builder {
 
     pub(super) fn point_at_word(&mut self, index: LmIndex, word: u16) -> Emitted {
         let start = self.words.len();
-        let offset = self.fitted(Source::Const(4 * u32::from(word)), Field::Unrestricted, ADDRESS)?;
+        let offset = self.fitted(Arg::Const(4 * u32::from(word)), Field::Unrestricted, ADDRESS)?;
         self.push(Insn::alu(ADDRESS, abi::STACK_BASE, AluOp::Add, offset.operand(Bank::B))?);
         self.point_at(index, ADDRESS.into())?;
         self.words[start + 1..].iter_mut().for_each(|word| word.is_tied = true);

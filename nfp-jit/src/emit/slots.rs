@@ -3,15 +3,21 @@
 //! A filled slot is a cycle that is not lost. A word can come from before the branch, if nothing that
 //! it passes depends on it, or from one side of it, if the other side does not mind. When a whole side
 //! fits, its jump is saved too.
+//!
+//! ```text
+//! immed[gprA_0, 0x11, <<16]     =>    br[done#], defer[1]
+//! br[done#]                           immed[gprA_0, 0x11, <<16]
+//! ```
 
 use cranelift_entity::SecondaryMap;
+use xdpfit_flow::Direction;
 use xdpfit_nfp::{Completion, Form, abi};
 
 use super::word::{Op, Storage, Word, groups};
 use super::{Code, End, Target};
 use crate::analysis::Flow;
 use crate::ir::Block;
-use crate::mir::Place;
+use crate::mir::Cell;
 
 /// How many words are looked through for each branch or command.
 const REACH: usize = 24;
@@ -23,23 +29,19 @@ struct Live(SecondaryMap<Block, Storage>);
 impl Live {
     fn new(code: &Code, flow: &Flow) -> Self {
         let mut live = Self(SecondaryMap::new());
-        let mut changed = true;
-        while std::mem::take(&mut changed) {
-            for &block in flow.order().iter().rev() {
-                let data = &code.blocks[block];
-                let after = data.end.targets().iter().map(|&target| live.at(target)).collect();
-                let at_end =
-                    data.slots.iter().rfold(after, |after, word| word.live_before(after)) | data.end.reads();
-                let before = data.words.iter().rfold(at_end, |after, word| word.live_before(after));
-                changed |= std::mem::replace(&mut live.0[block], before) != before;
-            }
-        }
+        flow.fixpoint(Direction::Backward, |block| {
+            let data = &code.blocks[block];
+            let before_all =
+                |words: &[Word], after| words.iter().rfold(after, |after, word| word.live_before(after));
+            let after = data.end.targets().iter().map(|&target| live.at(target)).collect();
+            let before = before_all(&data.words, before_all(&data.slots, after) | data.end.reads());
+            std::mem::replace(&mut live.0[block], before) != before
+        });
         live
     }
 
     fn at(&self, target: Target) -> Storage {
-        Storage::VECTOR
-            | target.block().map_or(Storage::of(Place::Single(abi::RESULT)), |block| self.0[block])
+        Storage::VECTOR | target.block().map_or(Storage::of(Cell::Single(abi::RESULT)), |block| self.0[block])
     }
 
     /// Whether `words` can run on the way to `target` as well, with no effect there.
@@ -91,13 +93,19 @@ pub(crate) fn fill(code: &mut Code, order: &[Block]) {
             End::Jump(_) => JUMP_SLOTS,
             _ => BRANCH_SLOTS,
         };
+        let mut words = data.words.clone();
         let earlier = take_earlier(
-            &mut data.words,
+            &mut words,
             settled,
             comparison,
             (data.end.reads(), Storage::NONE),
             capacity - data.slots.len(),
         );
+        // A return is known to work with no slots or with all of them.
+        if matches!(data.end, End::Return { .. }) && earlier.len() < capacity {
+            continue;
+        }
+        data.words = words;
         data.state = data.state.filter(|_| earlier.is_empty());
         data.slots.splice(0..0, earlier);
 

@@ -2,6 +2,12 @@
 //!
 //! An inlined "count it and drop" differs from its twins only in the key, so all but one shrink to a
 //! store and a jump. Working on final words makes this independent of how the source was written.
+//!
+//! ```text
+//! a: key = 1; count; br[drop#]          a: key = 1; br[tail#]
+//! b: key = 2; count; br[drop#]    =>    b: key = 2
+//!                                       tail: count; br[drop#]
+//! ```
 
 use rustc_hash::FxHashMap;
 

@@ -3,10 +3,12 @@
 use std::ops::{BitAnd, BitOr, BitOrAssign, Not, Range};
 
 use cranelift_entity::entity_impl;
-use xdpfit_nfp::{Address, AluOp, Bank, Dest, Form, Gpr, Insn, LmIndex, Reg, ShiftOp, abi};
+use xdpfit_bpf::MapId;
+use xdpfit_nfp::profile::Helper;
+use xdpfit_nfp::{AluOp, Bank, Dest, Form, Gpr, Insn, LmIndex, Reg, ShiftOp, abi};
 
 use crate::ir::Site;
-use crate::mir::{Place, WINDOW};
+use crate::mir::{Cell, WINDOW};
 
 /// A record of where the BPF registers are.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,24 +31,24 @@ impl Storage {
     const FAR: Self = Self(1 << 126);
     pub(super) const VECTOR: Self = Self(1 << 127);
 
-    pub(super) fn of(place: Place) -> Self {
+    pub(super) fn of(place: Cell) -> Self {
         let bit = |index: u8| Self(1 << index);
         match place {
-            Place::Both(number) => bit(number) | bit(Self::GPRS + number),
-            Place::Single(Gpr { bank, number }) => bit(number + if bank == Bank::A { 0 } else { Self::GPRS }),
-            Place::Local(word) if word < WINDOW => bit(Self::FIRST_LOCAL + word as u8),
-            Place::Local(_) => Self::FAR,
-            Place::Read(number) => bit(Self::FIRST_READ + number),
-            Place::Write(number) => bit(Self::FIRST_WRITE + number),
-            Place::Vector(_) => Self::VECTOR,
+            Cell::Both(number) => bit(number) | bit(Self::GPRS + number),
+            Cell::Single(Gpr { bank, number }) => bit(number + if bank == Bank::A { 0 } else { Self::GPRS }),
+            Cell::Local(word) if word < WINDOW => bit(Self::FIRST_LOCAL + word as u8),
+            Cell::Local(_) => Self::FAR,
+            Cell::Read(number) => bit(Self::FIRST_READ + number),
+            Cell::Write(number) => bit(Self::FIRST_WRITE + number),
+            Cell::Vector(_) => Self::VECTOR,
         }
     }
 
     pub(super) fn of_source(register: Reg) -> Self {
         match register {
-            Reg::Gpr(gpr) => Self::of(Place::Single(gpr)),
-            Reg::Xfer(number) => Self::of(Place::Read(number)),
-            Reg::Lm(abi::STACK_INDEX, word) => Self::of(Place::Local(word.into())),
+            Reg::Gpr(gpr) => Self::of(Cell::Single(gpr)),
+            Reg::Xfer(number) => Self::of(Cell::Read(number)),
+            Reg::Lm(abi::STACK_INDEX, word) => Self::of(Cell::Local(word.into())),
             Reg::Lm(abi::PACKET_VECTOR_INDEX, _) => Self::VECTOR,
             // The other indexes may point anywhere.
             _ => Self::LOCALS,
@@ -56,7 +58,7 @@ impl Storage {
     fn of_dest(dest: Dest) -> Self {
         let of = |register| {
             if let Reg::Xfer(number) = register {
-                Self::of(Place::Write(number))
+                Self::of(Cell::Write(number))
             } else {
                 Self::of_source(register)
             }
@@ -64,7 +66,7 @@ impl Storage {
         dest.written().map(of).collect()
     }
 
-    pub(super) fn of_transfers(numbers: Range<u8>, place: fn(u8) -> Place) -> Self {
+    pub(super) fn of_transfers(numbers: Range<u8>, place: fn(u8) -> Cell) -> Self {
         numbers.map(|number| Self::of(place(number))).collect()
     }
 
@@ -72,7 +74,7 @@ impl Storage {
         self.0 & other.0 != 0
     }
 
-    pub(crate) fn holds(self, place: Place) -> bool {
+    pub(crate) fn holds(self, place: Cell) -> bool {
         self.meets(Self::of(place))
     }
 }
@@ -119,13 +121,19 @@ pub(super) enum Op {
     /// The branch to a helper, and the defer slot that loads its return address. With `has_slot`, the
     /// next word goes between them.
     Call {
-        helper: Address,
+        helper: Helper,
         has_slot: bool,
     },
     /// Loads the address at which the call at `call` goes on.
     ReturnAddress {
         dest: Dest,
         call: Site,
+    },
+    /// Loads the low half of a map's id, or merges in the high half.
+    MapId {
+        dest: Dest,
+        map: MapId,
+        is_high: bool,
     },
 }
 
@@ -158,7 +166,10 @@ impl Word {
                 let is_partial = writes.meets(Storage::FAR | Storage::VECTOR);
                 (if is_partial { reads | writes } else { reads }, writes)
             }
-            Op::ReturnAddress { dest, .. } => (Storage::NONE, Storage::of_dest(dest)),
+            Op::MapId { dest, is_high: true, .. } => (Storage::of_dest(dest), Storage::of_dest(dest)),
+            Op::ReturnAddress { dest, .. } | Op::MapId { dest, .. } => {
+                (Storage::NONE, Storage::of_dest(dest))
+            }
             Op::Call { .. } => (Storage::NONE, Storage::NONE),
         };
         Self { op, reads, writes, is_tied: false, site, state: None, stale: Storage::NONE }

@@ -22,7 +22,7 @@ use crate::analysis::Flow;
 
 pub(crate) use cursor::{Cursor, Pair};
 pub(crate) use fields::{Fields, Shape, Term};
-pub(crate) use op::{ByteOrder, Helper, Op, Space};
+pub(crate) use op::{ByteOrder, Helper, MapRef, Op, Space};
 pub(crate) use validate::validate;
 
 /// A 32-bit SSA value, and the instruction that defines it.

@@ -12,6 +12,14 @@ pub(crate) enum Space {
     MapValue { position: Option<i32> },
 }
 
+/// A map, as the image names it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
+pub(crate) struct MapRef {
+    pub(crate) map: xdpfit_bpf::MapId,
+    /// Whether its id is the kernel's, which may need 32 bits. The firmware counts its tables from 1.
+    pub(crate) is_wide: bool,
+}
+
 /// How the bytes of memory lie in the words of a transfer.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Debug)]
 pub(crate) enum ByteOrder {
@@ -112,6 +120,9 @@ pub(crate) enum Op {
     FrameAddress,
     /// Where a shared subroutine goes on after the call at this site.
     ReturnAddress(Site),
+    /// The id that a map gets when the image is loaded. As with a constant, loading it again is as cheap
+    /// as keeping it, so it does not count as pure.
+    MapId(MapRef),
     /// The old value of an atomic add. The hardware's way to return it is not settled, so a program
     /// that needs it is refused.
     Fetched,

@@ -27,6 +27,9 @@ impl Graph {
     }
 
     fn node_text(&self, node: &Node) -> String {
+        if let Op::MapId(named) = node.op {
+            return format!("MapId {}", named.map.0);
+        }
         let Op::Fields(shape) = &node.op else {
             return format!("{:?} {}", node.op, self.list(&node.args)).trim_end().to_owned();
         };

@@ -5,7 +5,6 @@
 
 use cranelift_entity::EntityRef;
 use xdpfit_bpf::{MapId, Reg, Slot};
-use xdpfit_nfp::abi;
 use xdpfit_verifier_sim::{Kinds, Region, Target};
 
 use super::{Lifter, START_VARIABLE};
@@ -53,9 +52,7 @@ impl Lifter<'_> {
     pub(super) fn pointer(&mut self, object: Object, offset: u32) -> Pair {
         let layout = self.request.layout;
         let low = match object {
-            Object::Map(map) => {
-                self.out.constant(abi::map_number(&self.request.program.maps, map).unwrap_or(0))
-            }
+            Object::Map(map) => self.map_id(map),
             _ => self.out.constant(object.base(layout).wrapping_add(offset)),
         };
         [low, self.out.constant(object.high_word(layout))]

@@ -4,6 +4,7 @@ use xdpfit_bpf::{AluOp, ByteOrder, Cond, Operand, Reg, Size, Width};
 use xdpfit_verifier_sim::Kinds;
 
 use super::Lifter;
+use super::memory::Pointee;
 use crate::ir::{Block, End, Fields, Node, Op, Pair, Value};
 
 impl Lifter<'_> {
@@ -18,7 +19,10 @@ impl Lifter<'_> {
             return self.write_narrow(dst, result);
         }
         // The firmware's value pointers are not flat: an offset must not carry into the high word.
-        let is_value = |reg: Reg| self.facts().kinds(reg) == Kinds::MAP_VALUE;
+        let is_value = |reg: Reg| {
+            self.facts().kinds(reg) == Kinds::MAP_VALUE
+                && matches!(self.pointee(reg), Ok(Pointee::MapValue { .. }))
+        };
         let is_moved = is_value(dst) && src.reg().is_none_or(|reg| !self.facts().kinds(reg).may_be_pointer());
         let result = match op {
             AluOp::Add | AluOp::Sub if is_moved => [self.narrow(op, a[0], b[0]), a[1]],

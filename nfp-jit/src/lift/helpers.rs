@@ -13,6 +13,7 @@ use super::memory::Pointee;
 use super::stack::StackAddress;
 use super::{LENGTH_VARIABLE, Lifter, VECTOR_DATA, VECTOR_LENGTH};
 use crate::Error;
+use crate::carrier::Needs;
 use crate::ir::{Block, Helper, Op, Pair, Value, Variable};
 
 const EINVAL: i64 = 22;
@@ -52,6 +53,7 @@ impl Lifter<'_> {
             Some(CardFeature::Delete) => self.map_helper(|key_bytes, _| Helper::Delete { key_bytes }),
             Some(CardFeature::EventOutput) => self.event_output(),
             Some(CardFeature::Random) => self.require(capabilities.prandom, name).map(|()| {
+                self.needs.add(Needs::RANDOM);
                 let number = [self.out.add(Op::Random, &[]), self.out.constant(0)];
                 self.write(Reg::R0, number);
             }),
@@ -87,18 +89,15 @@ impl Lifter<'_> {
     }
 
     fn event_output(&mut self) -> Result<(), Error> {
-        if self
-            .maps_in(Reg::R2)?
-            .iter()
-            .any(|map| self.request.program.maps[map.index()].kind.on_card() != OnCard::OnHost)
-        {
+        let maps = self.maps_in(Reg::R2)?;
+        if maps.iter().any(|map| self.request.program.maps[map.index()].kind.on_card() != OnCard::OnHost) {
             return Err(self.unsupported("an event for a map that is no perf event array"));
         }
         let size = self.facts().size(Reg::R5).map_or(0, |size| *size.end());
         let (kind, data, data_bytes) = self.event_data(size)?;
         let zero = self.out.constant(0);
         let mut args =
-            vec![self.packet_length(), self.out.constant(kind as u32), self.read(Reg::R2)[0], zero];
+            vec![self.packet_length(), self.out.constant(kind as u32), self.id_in(Reg::R2, &maps), zero];
         // The verifier bounds the size, whether or not its zero-extension was marked.
         args.extend([self.read(Reg::R3), data, [self.read(Reg::R5)[0], zero]].as_flattened());
         self.load_words(Reg::R4, data_bytes, &mut args)?;
@@ -124,7 +123,7 @@ impl Lifter<'_> {
                 Ok((PointerKind::Packet, [self.out.add(Op::Add, &[start, offset]), zero], 0))
             }
             (_, Pointee::MapValue { .. }) => {
-                self.check_not_counter(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer, 0))
+                self.note_load(Reg::R4, 0, size).map(|()| (PointerKind::MapValue, pointer, 0))
             }
             _ if size <= MAX_ARGUMENT_BYTES => {
                 Ok((PointerKind::Stack, [self.out.add(Op::FrameAddress, &[]), zero], size as u8))
@@ -160,6 +159,7 @@ impl Lifter<'_> {
     }
 
     fn adjust_head(&mut self, delta: Value, refused: Block) -> Value {
+        self.needs.add(Needs::ADJUST_HEAD);
         let limits = self.request.profile.adjust_head;
         // What the firmware guarantees of a new packet says where it can start, and may settle the check.
         let fresh = (
@@ -184,6 +184,7 @@ impl Lifter<'_> {
 
     /// The card can only cut a packet short. As with the driver, a change of 0 is refused too.
     fn adjust_tail(&mut self, delta: Value, refused: Block) -> Value {
+        self.needs.add(Needs::ADJUST_TAIL);
         let shrinks = self.out.test(Op::Less, delta, 0);
         self.out.leave_if(shrinks, false, refused, &[]);
         self.refuse_if_too_short(delta, refused);

@@ -3,15 +3,16 @@
 //! The atomic unit is big-endian, so a word of a value that is ever added to is kept byte-reversed, and
 //! its adds are not ordered with reads. Such a word may not be loaded, and an update may only clear it.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
-use xdpfit_bpf::{AtomicOp, Insn, MapDef, MapId, MapKind, Program, Reg, Slot, Width};
+use xdpfit_bpf::{AtomicOp, Insn, MapDef, MapId, MapKind, OnCard, Program, Reg, Slot, Width};
 use xdpfit_verifier_sim::{Facts, Kinds, Region, SlotFacts};
 
 use super::Lifter;
 use crate::Error;
 use crate::analysis::Scope;
-use crate::ir::{Graph, Helper, Op, Value};
+use crate::carrier::MapUse;
+use crate::ir::{Graph, Helper, MapRef, Op, Value};
 use crate::opt::sweep::{self, Keep};
 
 /// The longest key, value or event record that is passed as words, whatever a profile allows.
@@ -21,38 +22,53 @@ pub(super) fn is_sometimes_value(kinds: Kinds) -> bool {
     kinds.may_be(Kinds::MAP_VALUE) && kinds != Kinds::MAP_VALUE
 }
 
-/// The words of map values that an access may touch. Maps with longer values are refused anyway.
+/// The words of map values that an access may touch, as bits. Maps with longer values are refused anyway.
 fn touched_words(
     facts: &SlotFacts,
     base: Reg,
     offset: i32,
     bytes: u32,
-) -> impl Iterator<Item = (MapId, i64)> {
+) -> impl Iterator<Item = (MapId, u64)> {
     facts.targets(base).flat_map(move |target| {
         let map = if let Region::MapValue(map) = target.region { Some(map) } else { None };
         let (offset, bytes) = (i64::from(offset), i64::from(bytes));
         let starts = (target.min..=target.max.min(MAX_ARGUMENT_BYTES.into()))
             .filter(move |&start| map.is_some() && target.bits.contains(start as u64));
         let words = starts.flat_map(move |start| (start + offset) / 4..=(start + offset + bytes - 1) / 4);
-        words.filter_map(move |word| Some((map?, word)))
+        words.filter_map(move |word| Some((map?, 1u64.checked_shl(word.try_into().ok()?)?)))
     })
 }
 
-pub(super) struct Usage {
-    counters: BTreeSet<(MapId, i64)>,
-}
+/// How the program uses each map.
+pub(crate) struct Usage(BTreeMap<MapId, MapUse>);
 
 impl Usage {
+    /// Starts with the counters, which must be known before any load is lifted.
     pub(super) fn new(program: &Program, facts: &Facts) -> Self {
-        let mut counters = BTreeSet::new();
+        let mut usage = Self(BTreeMap::new());
         for (slot, insn) in program.code.iter() {
             if let Insn::Atomic { width, base, offset, .. } = insn
                 && let Some(facts) = facts.joined(slot).filter(|facts| facts.kinds(base) == Kinds::MAP_VALUE)
             {
-                counters.extend(touched_words(facts, base, offset.into(), width.size().bytes()));
+                for (map, word) in touched_words(facts, base, offset.into(), width.size().bytes()) {
+                    usage.of(map).counters |= word;
+                }
             }
         }
-        Self { counters }
+        usage
+    }
+
+    fn of(&mut self, map: MapId) -> &mut MapUse {
+        self.0.entry(map).or_insert(MapUse { map, loaded: 0, counters: 0, set: 0 })
+    }
+
+    pub(super) fn into_list(self, defs: &[MapDef]) -> Vec<MapUse> {
+        // The greatest offset and the greatest size of an event's data may come from different paths.
+        let within_value = |used: MapUse| {
+            let words = defs[used.map.index()].value_size.div_ceil(4).min(63);
+            MapUse { loaded: used.loaded & ((1 << words) - 1), ..used }
+        };
+        self.0.into_values().map(within_value).collect()
     }
 }
 
@@ -94,11 +110,29 @@ impl Obligations {
 }
 
 impl Lifter<'_> {
-    pub(super) fn check_not_counter(&self, base: Reg, offset: i32, bytes: u32) -> Result<(), Error> {
-        match touched_words(self.facts(), base, offset, bytes).any(|word| self.maps.counters.contains(&word))
-        {
-            true => Err(self.unsupported("loading a word of a map value that is also an atomic counter")),
-            false => Ok(()),
+    /// Records a load from a map value.
+    pub(super) fn note_load(&mut self, base: Reg, offset: i32, bytes: u32) -> Result<(), Error> {
+        for (map, word) in touched_words(self.facts(), base, offset, bytes) {
+            self.maps.of(map).loaded |= word;
+            if self.maps.of(map).counters & word != 0 {
+                return Err(self.unsupported("loading a word of a map value that is also an atomic counter"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn map_id(&mut self, map: MapId) -> Value {
+        self.maps.of(map);
+        let is_wide = self.request.program.maps[map.index()].kind.on_card() == OnCard::OnHost;
+        self.out.add(Op::MapId(MapRef { map, is_wide }), &[])
+    }
+
+    /// The id of the map in `reg`, which is one of `maps`. It need not be kept in a register if it is known.
+    pub(super) fn id_in(&mut self, reg: Reg, maps: &[MapId]) -> Value {
+        let [id, _] = self.read(reg);
+        match *maps {
+            [only] if !matches!(self.out.graph.nodes[id].op, Op::MapId(_)) => self.map_id(only),
+            _ => id,
         }
     }
 
@@ -160,17 +194,22 @@ impl Lifter<'_> {
         let helper = helpers.next().filter(|&first| helpers.all(|other| other == first));
         let helper = helper.ok_or_else(|| self.unsupported("one call for maps of different sizes"))?;
 
-        let mut args = vec![self.packet_length(), self.read(Reg::R1)[0]];
+        let mut args = vec![self.packet_length(), self.id_in(Reg::R1, &maps)];
         self.load_words(Reg::R2, helper.key_bytes().unwrap_or(0), &mut args)?;
         let value_start = args.len();
         if let Helper::Update { value_bytes, .. } = helper {
             self.load_words(Reg::R3, value_bytes, &mut args)?;
         }
         self.stack.key_words = self.stack.key_words.max(args.len() as u16 - 2);
-        let is_counter = |&at: &usize| {
-            maps.iter().any(|&map| self.maps.counters.contains(&(map, (at - value_start) as i64)))
-        };
-        let counters: Vec<usize> = (value_start..args.len()).filter(is_counter).collect();
+        let value_words = (1u64 << (args.len() - value_start)) - 1;
+        let mut to_clear = 0;
+        for &map in &maps {
+            let used = self.maps.of(map);
+            used.set |= value_words & !used.counters;
+            to_clear |= used.counters;
+        }
+        let counters: Vec<usize> =
+            (value_start..args.len()).filter(|at| to_clear >> (at - value_start) & 1 != 0).collect();
         if let Helper::Update { .. } = helper {
             args.extend(self.read(Reg::R4));
         }

@@ -8,6 +8,7 @@ use super::Lifter;
 use super::addresses::Object;
 use super::stack::StackAddress;
 use crate::Error;
+use crate::carrier::Needs;
 use crate::ir::{Block, Fields, Node, Op, Pair, Space, Value};
 
 /// Offsets in `xdp_md` and `__sk_buff`.
@@ -116,7 +117,7 @@ impl Lifter<'_> {
                 Ok(self.out.add(load(Space::Packet), &[address]))
             }
             Pointee::MapValue { position } => {
-                self.check_not_counter(base, offset, bytes)?;
+                self.note_load(base, offset, bytes)?;
                 let pointer = self.read(base);
                 Ok(self.out.add(load(Space::MapValue { position }), &pointer))
             }
@@ -311,6 +312,7 @@ impl Lifter<'_> {
 
     fn select_queue(&mut self, queue: Value) -> Result<(), Error> {
         self.require(self.request.profile.capabilities.queue_select, "choosing the receive queue")?;
+        self.needs.add(Needs::QUEUE_SELECT);
         let (join, [chosen]) = self.out.new_join();
         let fits = self.out.test(Op::Below, queue, 256);
         self.out.leave_if(fits, true, join, &[queue]);

@@ -29,6 +29,7 @@ use xdpfit_nfp::Profile;
 use xdpfit_nfp::abi::{self, ExitCode};
 use xdpfit_verifier_sim::{Context, Facts, Kinds, Marks, Ranges, SlotFacts};
 
+use crate::carrier::{MapUse, Needs};
 use crate::ir::{Block, Cursor, ENTRY, End, Fields, Graph, Op, Pair, Site, Value, Variable};
 use crate::opt::promote::OBSERVED;
 use crate::pointers::Layout;
@@ -78,6 +79,8 @@ pub(crate) struct Lifted {
     /// The words of local memory that hold stack data. Keys go below them.
     pub(crate) stack_words: Range<u16>,
     pub(crate) obligations: Obligations,
+    pub(crate) maps: Vec<MapUse>,
+    pub(crate) needs: Needs,
 }
 
 pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
@@ -99,11 +102,20 @@ pub(crate) fn run(request: &Request) -> Result<Lifted, Error> {
         slot: Slot(0),
         context: Some(Context::ENTRY),
         obligations: Obligations::default(),
+        needs: Needs::default(),
     };
     lifter.program()?;
     let stack_words = lifter.settle_stack();
-    let Lifter { origins, variable_count, obligations, .. } = lifter;
-    Ok(Lifted { graph, origins, variable_count, stack_words, obligations })
+    let Lifter { origins, variable_count, obligations, maps, needs, .. } = lifter;
+    Ok(Lifted {
+        graph,
+        origins,
+        variable_count,
+        stack_words,
+        obligations,
+        maps: maps.into_list(&request.program.maps),
+        needs,
+    })
 }
 
 /// About how many values an instruction becomes.
@@ -124,6 +136,7 @@ struct Lifter<'a> {
     subroutines: FxHashMap<Slot, Subroutine>,
     stack: stack::Stack,
     maps: maps::Usage,
+    needs: Needs,
     obligations: Obligations,
     variable_count: usize,
     has_fresh_headroom: bool,

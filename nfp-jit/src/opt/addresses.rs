@@ -3,6 +3,12 @@
 //! A command adds the packet's start to one operand and no more, so `base + offset` takes a word of its
 //! own. In a loop over bytes, the check `length < base + offset + 1` takes another. Restated as
 //! `base + offset < length`, it uses the address.
+//!
+//! ```text
+//! if length < i + 15                v1 = i + 14
+//! read packet[i] at 14        =>    if !(v1 < length)
+//!                                   read packet[v1]
+//! ```
 
 use rustc_hash::FxHashSet;
 

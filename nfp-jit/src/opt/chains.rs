@@ -3,6 +3,12 @@
 //! LLVM leaves an unrolled checksum or hash as a bushy tree whose terms all wait for the end, and spills
 //! them. As a chain it needs one register, and every term is a right operand, which `+16` can mask and
 //! OR can shift.
+//!
+//! ```text
+//! v1 = a + b                v1 = a + b
+//! v2 = c + d          =>    v2 = v1 + c
+//! v3 = v1 + v2              v3 = v2 + d
+//! ```
 
 use cranelift_entity::SecondaryMap;
 

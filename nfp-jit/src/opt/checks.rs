@@ -4,6 +4,12 @@
 //! between them give up in the same way, with no effect in between, a packet that fails the later
 //! check ends up there in any case. The first check then takes the later one's limit, and
 //! [`super::simplify`] finds the later one decided.
+//!
+//! ```text
+//! if length < 14 goto pass            if length < 34 goto pass
+//! if type != IPV4 goto pass     =>    if type != IPV4 goto pass
+//! if length < 34 goto pass            if length < 34 goto pass
+//! ```
 
 use crate::analysis::Flow;
 use crate::ir::{Block, Edge, End, Graph, Op, Value};

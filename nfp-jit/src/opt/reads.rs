@@ -7,6 +7,12 @@
 //!
 //! A read can start at any byte and deliver either byte order. Each window takes the start and order
 //! under which its users are cheapest, so byte swaps vanish and addresses land in whole words.
+//!
+//! ```text
+//! v1 = load 2 bytes at 12             w0, w1, w2 = read 3 big-endian words at 12
+//! v2 = swap_bytes(v1) >> 16     =>    v2 = w0 >> 16
+//! v3 = load 1 byte at 23              v3 = w2 & 0xff
+//! ```
 
 use cranelift_entity::{EntityRef, SecondaryMap};
 use rustc_hash::FxHashSet;
@@ -15,7 +21,7 @@ use smallvec::SmallVec;
 use super::writes::overlap;
 use crate::analysis::{Flow, Scope};
 use crate::ir::{Block, ByteOrder, Cursor, End, Fields, Graph, Node, Op, Space, Term, Value, Values, table};
-use crate::select::{Costs, Places, WORD, equality, memory};
+use crate::select::{Costs, Transfers, WORD, equality, memory};
 
 /// How far a window may reach from its first load, and how wide it may be. The driver reads as far.
 const REACH: i32 = 64;
@@ -121,7 +127,7 @@ fn find_windows(graph: &Graph, flow: &Flow, scope: &Scope, merge: bool) -> Vec<W
     let mut windows: Vec<Window> = Vec::new();
     let mut left_open: SecondaryMap<Block, Open> = table(graph.blocks.len());
     for &block in flow.order() {
-        let earlier = flow.predecessors(block).iter().filter(|&&from| flow.rank(from) < flow.rank(block));
+        let earlier = flow.predecessors(block).iter().filter(|&&from| !flow.goes_back(from, block));
         let mut open = earlier.map(|&from| left_open[from].clone()).reduce(common).unwrap_or_default();
         if disturbed_loops.contains(&block) || !flow.has_only_natural_loops(block) {
             open.clear();
@@ -257,7 +263,12 @@ impl Window {
         let word = |index: usize| Value::new(graph.nodes.len() + index);
         let zeros = |source: Value| if source < word(0) { scope.bounds(graph, source).zeros } else { 0 };
         let cost = |fields: &Fields, care: u32, into_transfer: bool| {
-            costs.of(fields, care, &zeros, Places { into_transfer, is_transfer: &|source| source >= word(0) })
+            costs.of(
+                fields,
+                care,
+                &zeros,
+                Transfers { into_transfer, is_transfer: &|source| source >= word(0) },
+            )
         };
         let cost_below = |limit: u32, layout: Layout| {
             let laid_out =

@@ -3,6 +3,13 @@
 //! In turn: a value whose bounds leave one number is that number; bit moves join into
 //! [`Fields`]; the rules of `rules.txt` apply; and a value that a dominating block has computed is
 //! reused. Branches that the bounds decide become jumps.
+//!
+//! ```text
+//! v1 = load 1 byte                v1 = load 1 byte
+//! v2 = v1 << 24             =>    jump small(v1)
+//! v3 = v2 >> 24
+//! if v3 < 256 goto small(v3)
+//! ```
 
 use cranelift_entity::SecondaryMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -10,7 +17,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::rules::{Bindings, Expression, Matcher};
 use crate::analysis::{Flow, Scope};
 use crate::ir::{Block, ENTRY, End, Fields, Graph, Node, Op, Site, Space, Value, Values};
-use crate::select::{Costs, Places, compose};
+use crate::select::{Costs, Transfers, compose};
 
 /// How many rewrites one instruction may cause. The rules end well before; this makes it certain.
 const FUEL: u32 = 64;
@@ -273,9 +280,8 @@ impl Simplifier<'_> {
     /// Looks through the sources that are fields themselves, wherever that takes no more words.
     fn flattened(&self, mut fields: Fields) -> Fields {
         let inner = |source: Value| Fields::from_node(&self.graph.nodes[source]);
-        let cost = |fields: &Fields| {
-            self.costs.of(fields, u32::MAX, &|source| self.zeros(source), Places::REGISTERS)
-        };
+        let cost =
+            |fields: &Fields| self.costs.of(fields, u32::MAX, &|source| self.zeros(source), Transfers::NONE);
         let mut candidates: Values = fields.sources().filter(|&source| inner(source).is_some()).collect();
         candidates.dedup();
         // All at once comes first: two halves of one word gain nothing apart.

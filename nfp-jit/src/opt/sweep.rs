@@ -1,4 +1,11 @@
 //! Removes unreachable blocks, redundant parameters and dead values.
+//!
+//! ```text
+//! block1: v2 = v1 + 1                 block1: jump block3
+//!         jump block3(v1)       =>    block2: jump block3
+//! block2: jump block3(v1)             block3: store v1
+//! block3(v3): store v3
+//! ```
 
 use std::ops::Range;
 

@@ -3,6 +3,12 @@
 //! Compilers set the verdict before each check and jump to one exit, and an inlined function returns a
 //! flag that its caller tests at once. Both become direct edges here. A block that is bypassed no
 //! longer dominates the uses of its values, so those go through variables and back into SSA.
+//!
+//! ```text
+//! block1: jump block3(1)                  block1: jump drop
+//! block3(v1):                       =>
+//!         if v1 == 1 goto drop
+//! ```
 
 use cranelift_entity::{EntityRef, SecondaryMap};
 

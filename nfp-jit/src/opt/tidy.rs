@@ -1,4 +1,10 @@
 //! Removes control flow that decides nothing.
+//!
+//! ```text
+//! block1: if v1 == 0 goto block2 else block3
+//! block2: jump block4                           =>    block1: jump block4
+//! block3: jump block4
+//! ```
 
 use crate::ir::{Block, Edge, End, Graph};
 

@@ -3,14 +3,22 @@
 //! Each command makes the thread wait, so [`gather`] holds a block's stores back byte by byte until
 //! something could notice, answers loads from them, and sends each run of adjacent bytes at once. When
 //! the bytes' sources are final, [`split`] picks the cuts and byte orders that are cheapest to build.
+//!
+//! ```text
+//! store 2 bytes of a at 0
+//! store 2 bytes of b at 2       =>    write 8 bytes at 0: a & 0xffff | b << 16, c
+//! store 4 bytes of c at 4
+//! ```
 
-use std::cell::OnceCell;
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use crate::analysis::{Bounds, Scope};
 use crate::ir::{ByteOrder, Cursor, Fields, Graph, Node, Op, Site, Space, Term, Value};
-use crate::select::{Costs, Places, WORD, memory};
+use crate::select::{Costs, Transfers, WORD, memory};
 
 /// The most bytes that one command writes.
 const MAX_BYTES: usize = 32;
@@ -183,7 +191,7 @@ pub(crate) fn split(graph: &mut Graph, costs: &Costs) -> bool {
             let address_cost =
                 |start: usize| memory::address_cost(graph, Space::Packet, args[0], offset + start as i32);
             let cuts = cheapest_cuts(&bytes, address_cost, |word, care| {
-                let places = Places { into_transfer: true, ..Places::REGISTERS };
+                let places = Transfers { into_transfer: true, ..Transfers::NONE };
                 costs.of(word, care, &|source| scope.bounds(graph, source).zeros, places)
             });
             let mut cursor = Cursor { site: graph.sites[value], graph, block };
@@ -201,42 +209,53 @@ fn cheapest_cuts(
     address_cost: impl Fn(usize) -> u32,
     transfer_cost: impl Fn(&Fields, u32) -> u32,
 ) -> Vec<(Range<usize>, ByteOrder)> {
-    const ORDERS: [ByteOrder; 2] = [ByteOrder::Little, ByteOrder::Big];
-    let word_cost = |start: usize, length: usize, order: ByteOrder| {
-        let (fields, care) = word(&bytes[start..start + length], order);
-        transfer_cost(&fields, care)
+    // Many commands have a word in common, and planning one is the dear part.
+    let word_costs = RefCell::new(FxHashMap::default());
+    let word_cost = |range: Range<usize>, order: ByteOrder| {
+        *word_costs.borrow_mut().entry((range.clone(), order)).or_insert_with(|| {
+            let (fields, care) = word(&bytes[range], order);
+            transfer_cost(&fields, care)
+        })
     };
-    let word_costs = vec![[const { [const { OnceCell::new() }; 4] }; 2]; bytes.len()];
-    let command_cost = |start: usize, end: usize| memory::write_cost(end - start) + address_cost(start);
-    let cost = |start: usize, end: usize, order: usize| {
-        let word = |at: usize| {
-            let length = (end - at).min(4);
-            *word_costs[at][order][length - 1].get_or_init(|| word_cost(at, length, ORDERS[order]))
+    let command_cost = |range: &Range<usize>| memory::write_cost(range.len()) + address_cost(range.start);
+    let cheapest_command = |range: Range<usize>| {
+        let in_order = |order| {
+            let words =
+                range.clone().step_by(4).map(|start| word_cost(start..range.end.min(start + 4), order));
+            Command { cost: command_cost(&range) + words.sum::<u32>(), start: range.start, order }
         };
-        command_cost(start, end) + (start..end).step_by(4).map(word).sum::<u32>()
+        std::cmp::min_by_key(in_order(ByteOrder::Little), in_order(ByteOrder::Big), |command| command.cost)
     };
+
     // Each word takes an instruction at least, so often no cut can pay for its command.
-    let least = |start: usize, end: usize| command_cost(start, end) + WORD * (end - start).div_ceil(4) as u32;
-    let whole = [0, 1].map(|order| cost(0, bytes.len(), order));
-    if (1..bytes.len()).all(|cut| least(0, cut) + least(cut, bytes.len()) >= whole[0].min(whole[1])) {
-        return vec![(0..bytes.len(), ORDERS[usize::from(whole[1] < whole[0])])];
+    let least_cost = |range: Range<usize>| command_cost(&range) + WORD * range.len().div_ceil(4) as u32;
+    let whole = cheapest_command(0..bytes.len());
+    if (1..bytes.len()).all(|cut| least_cost(0..cut) + least_cost(cut..bytes.len()) >= whole.cost) {
+        return vec![(0..bytes.len(), whole.order)];
     }
 
-    // For each number of bytes written: the least cost, and the last command that achieves it.
-    let mut best = vec![(0, 0, ByteOrder::Little)];
+    // For each number of bytes written, the last command of the cheapest way, with the cost of all of it.
+    let mut best = vec![Command { cost: 0, start: 0, order: ByteOrder::Little }];
     for end in 1..=bytes.len() {
-        let candidates = (0..end).flat_map(|start| [(start, 0), (start, 1)]);
-        let candidates =
-            candidates.map(|(start, order)| (best[start].0 + cost(start, end, order), start, ORDERS[order]));
-        let cheapest = candidates.min_by_key(|&(cost, ..)| cost);
+        let with_earlier = |last: Command| Command { cost: best[last.start].cost + last.cost, ..last };
+        let ways = (0..end).map(|start| with_earlier(cheapest_command(start..end)));
+        let cheapest = ways.min_by_key(|way| way.cost);
         best.extend(cheapest);
     }
     let mut cuts = Vec::new();
     let mut end = bytes.len();
     while end > 0 {
-        let (_, start, order) = best[end];
+        let Command { start, order, .. } = best[end];
         cuts.insert(0, (start..end, order));
         end = start;
     }
     cuts
+}
+
+/// A write command that is being considered.
+#[derive(Clone, Copy)]
+struct Command {
+    cost: u32,
+    start: usize,
+    order: ByteOrder,
 }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use xdpfit_nfp::AluOp;
 
 use super::equality::{self, Check, Checks};
-use super::plan::{Plan, Source, Step, WORD, operand_cost};
+use super::plan::{Plan, Step, StepInput, WORD, operand_cost};
 use super::{Selector, compose, demand};
 use crate::ir::{Block, Edge, End, Fields, Graph, Node, Op, Value};
 use crate::mir::{self, Input, Inputs, Inst, Kind, Test};
@@ -109,9 +109,10 @@ impl Selector<'_> {
             pairs.flat_map(|(at, (a, b))| match self.graph.as_constant(b).filter(|_| self.optimize) {
                 Some(number) => self.checks_of(block, at, a, u32::MAX, number),
                 None => {
-                    let operands = Step::binary(Kind::Alu(AluOp::Xor), Source::Value(a), Source::Value(b));
+                    let operands =
+                        Step::binary(Kind::Alu(AluOp::Xor), StepInput::Value(a), StepInput::Value(b));
                     vec![Check {
-                        prepare: Plan::of(Source::Value(a)),
+                        prepare: Plan::of(StepInput::Value(a)),
                         test: Test::Zero(operands.kind),
                         operands,
                     }]
@@ -163,14 +164,14 @@ impl Selector<'_> {
             }
             _ => return None,
         };
-        let plain = 2 * WORD + 1 + operand_cost(Source::Const(limit.saturating_sub(1)));
+        let plain = 2 * WORD + 1 + operand_cost(StepInput::Const(limit.saturating_sub(1)));
         (equality::total_cost(&checks) <= plain).then_some((checks, outcome))
     }
 
     fn ordering(&mut self, test: &Node, [holds, fails]: [Block; 2]) -> mir::End {
         let signed = matches!(test.op, Op::Less | Op::LessWide);
         let inputs = self.inputs(&test.args);
-        let cost = |number: u32| operand_cost(Source::Const(number));
+        let cost = |number: u32| operand_cost(StepInput::Const(number));
         match inputs[..] {
             // `x < n` is the opposite of `n - 1 < x`, and `n - 1` may be easier to load.
             [value, Input::Const(limit)] if limit << 1 != 0 && cost(limit - 1) < cost(limit) => {

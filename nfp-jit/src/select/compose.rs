@@ -3,11 +3,16 @@
 //! A plan starts with one term, or two that form a funnel shift, and adds the others by OR or by byte
 //! insertion. Masks are what cost words, so a step may leave stray bits wherever they do no harm: where
 //! the user does not `care`, where the source is known to be zero, or where a later insertion lands.
+//!
+//! ```text
+//! x >> 6 & 0x3c             =>    alu_shf[r, 0x3c, AND, x, >>6]
+//! x << 13 | y >> 19         =>    dbl_shf[r, x, y, >>19]
+//! ```
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use xdpfit_nfp::{AluOp, Shift, ShiftOp};
 
-use super::plan::{Plan, Source, Step, WORD, constant_words};
+use super::plan::{Plan, Step, StepInput, WORD, constant_words};
 use crate::ir::{Fields, Term, Value};
 use crate::mir::{Kind, as_rotation, byte_bits};
 
@@ -22,82 +27,89 @@ pub(crate) fn cost(fields: &Fields, care: u32, zeros: Zeros) -> u32 {
 }
 
 pub(super) fn total_cost(plan: &Plan, into_transfer: bool) -> u32 {
-    let merges = plan.steps.last().is_some_and(|step| matches!(step.kind, Kind::Insert { .. }));
-    let finish = match plan.result {
+    let ends_in_ld_field =
+        plan.steps.last().is_some_and(|step| matches!(step.kind, Kind::Insert { .. } | Kind::Extract { .. }));
+    let words_to_move = match plan.result {
         _ if !into_transfer => 0,
-        Source::Const(number) => 2 * constant_words(number) - 1,
-        Source::Value(_) => 1,
-        Source::Step(_) => merges.into(),
+        StepInput::Const(number) => 2 * constant_words(number) - 1,
+        StepInput::Value(_) => 1,
+        StepInput::Step(_) => ends_in_ld_field.into(),
     };
-    plan.cost() + WORD * finish
+    plan.cost() + WORD * words_to_move
 }
 
 /// A plan whose result equals `fields` in the bits of `care`.
 pub(crate) fn plan(fields: &Fields, care: u32, zeros: Zeros, into_transfer: bool) -> Plan {
-    let (mut pieces, flip, mut covered) = (Pieces::new(), fields.flip() & care, 0);
-    for &Term { source, rotate, mask } in fields.terms() {
+    let as_piece = |&Term { source, rotate, mask }: &Term| {
         let live = !zeros(source);
-        let mask = mask & care & live.rotate_right(rotate);
-        if mask != 0 {
-            pieces.push(Piece { source: Source::Value(source), rotate, mask, live });
-            covered |= mask;
+        Piece {
+            source: StepInput::Value(source),
+            rotate,
+            mask: mask & care & live.rotate_right(rotate),
+            live,
         }
-    }
+    };
+    let pieces: Pieces = fields.terms().iter().map(as_piece).filter(|piece| piece.mask != 0).collect();
+    let flip = fields.flip() & care;
     if pieces.is_empty() {
-        return Plan::of(Source::Const(cheapest_constant(flip, care)));
+        return Plan::of(StepInput::Const(cheapest_constant(flip, care)));
+    }
+    let plain = union(&pieces, care, into_transfer);
+    if flip == 0 {
+        return plain;
     }
     let mut best = Best { plan: None, into_transfer };
-    let union = |care: u32| {
-        if let [piece] = pieces[..] {
-            let mut plan = Plan::of(piece.source);
-            plan.result = piece.isolate(&mut plan, care);
-            return plan;
-        }
-        let mut best = Best { plan: None, into_transfer };
-        best.offer_unions(&pieces, 0, care);
-        best.finish()
-    };
-    let nothing = Plan::of(Source::Const(0));
-    if flip == 0 {
-        return union(care);
-    }
-    if flip & covered == 0 {
+    if flip & covered(&pieces) == 0 {
         // The constant has bits of its own, so it can be the start or the last term.
         best.offer_unions(&pieces, flip, care);
         let (number, shift) = as_operand(flip);
-        let rest = union(care & !flip);
+        let rest = union(&pieces, care & !flip, into_transfer);
         best.offer(
-            rest.then(|rest| Step::binary(Kind::Logic(ShiftOp::Or, shift), rest, Source::Const(number))),
+            rest.then(|rest| Step::binary(Kind::Logic(ShiftOp::Or, shift), rest, StepInput::Const(number))),
         );
     }
-    let mut plain = union(care);
-    best.offer(plain.clone().then(|plain| Step::binary(Kind::Alu(AluOp::Xor), plain, Source::Const(flip))));
+    best.offer(
+        plain.clone().then(|plain| Step::binary(Kind::Alu(AluOp::Xor), plain, StepInput::Const(flip))),
+    );
     if flip == care {
-        let last = plain.pop_if(|kind| matches!(kind, Kind::Logic(ShiftOp::B, _)));
-        best.offer(plain.then(|plain| match last {
-            Some(step @ Step { kind: Kind::Logic(_, shift), .. }) => {
-                Step::unary(Kind::Logic(ShiftOp::NotB, shift), step.last_source())
-            }
-            _ => Step::unary(Kind::Logic(ShiftOp::NotB, Shift::NONE), plain),
-        }));
+        best.offer(inverted(plain));
     }
     if let [piece] = pieces[..]
-        && (flip ^ piece.mask) & (flip | piece.live.rotate_right(piece.rotate)) & covered == 0
-        && flip & !covered & piece.live.rotate_right(piece.rotate) == 0
+        && piece.is_inverted_whole(flip)
     {
-        // The field is inverted as a whole, along with zeros around it: invert its source.
-        let shift = rotation(piece.rotate);
-        if flip <= 0xff {
-            best.offer(nothing.clone().then(|_| {
-                Step::binary(Kind::Logic(ShiftOp::AndNot, shift), Source::Const(flip), piece.source)
-            }));
-        }
-        let mut plan = nothing.then(|_| Step::unary(Kind::Logic(ShiftOp::NotB, Shift::NONE), piece.source));
-        plan.result =
-            Piece { source: plan.result, mask: flip, live: u32::MAX, ..piece }.isolate(&mut plan, care);
-        best.offer(plan);
+        best.offer_inverted_source(piece, flip, care);
     }
     best.finish()
+}
+
+fn covered(pieces: &[Piece]) -> u32 {
+    pieces.iter().fold(0, |bits, piece| bits | piece.mask)
+}
+
+/// The best plan for the OR of the pieces.
+fn union(pieces: &[Piece], care: u32, into_transfer: bool) -> Plan {
+    if let [piece] = *pieces {
+        let mut plan = Plan::of(piece.source);
+        plan.result = piece.isolate(&mut plan, care);
+        return plan;
+    }
+    let mut best = Best { plan: None, into_transfer };
+    best.offer_unions(pieces, 0, care);
+    best.finish()
+}
+
+/// Takes back the plan's last step if that only shifts, since the next one can do so for free. Returns the
+/// operand and the shift for that next step.
+fn take_last_shift(plan: &mut Plan) -> (StepInput, Shift) {
+    match plan.pop_if(|kind| matches!(kind, Kind::Logic(ShiftOp::B, _))) {
+        Some(step @ Step { kind: Kind::Logic(_, shift), .. }) => (step.last_source(), shift),
+        _ => (plan.result, Shift::NONE),
+    }
+}
+
+fn inverted(mut plan: Plan) -> Plan {
+    let (source, shift) = take_last_shift(&mut plan);
+    plan.then(|_| Step::unary(Kind::Logic(ShiftOp::NotB, shift), source))
 }
 
 /// The number that is easiest to load among those that equal `number` in the bits of `care`.
@@ -126,7 +138,7 @@ fn bytes_of(bits: u32) -> u8 {
 /// The bits `source.rotate_right(rotate) & mask`, of a source that is zero outside `live`.
 #[derive(Clone, Copy)]
 struct Piece {
-    source: Source,
+    source: StepInput,
     rotate: u32,
     mask: u32,
     live: u32,
@@ -135,9 +147,19 @@ struct Piece {
 type Pieces = SmallVec<[Piece; 4]>;
 
 impl Piece {
+    /// The bits of the result that the rotated source may set.
+    fn reach(self) -> u32 {
+        self.live.rotate_right(self.rotate)
+    }
+
+    /// Whether `flip` inverts all of the piece, and otherwise only bits where the source is zero.
+    fn is_inverted_whole(self, flip: u32) -> bool {
+        flip & self.reach() == self.mask
+    }
+
     /// The shifts that put the piece in place, each with the other bits that it brings along.
     fn shifts(self) -> impl Iterator<Item = (Shift, u32)> {
-        let (amount, stray) = (self.rotate as u8, self.live.rotate_right(self.rotate) & !self.mask);
+        let (amount, stray) = (self.rotate as u8, self.reach() & !self.mask);
         // A plain shift keeps one side of the point where the rotation wraps, if the piece is all there.
         let low = u32::MAX >> amount;
         let plain = match self.mask & low {
@@ -169,15 +191,15 @@ impl Piece {
             let stray = stray & care;
             let small = |number: u32| Some(as_operand(number)).filter(|&(small, _)| small <= 0xff);
             if mask <= 0xff {
-                return Some(logic(ShiftOp::And, shift, Source::Const(mask), source));
+                return Some(logic(ShiftOp::And, shift, StepInput::Const(mask), source));
             } else if stray <= 0xff {
-                return Some(logic(ShiftOp::NotAnd, shift, Source::Const(stray), source));
+                return Some(logic(ShiftOp::NotAnd, shift, StepInput::Const(stray), source));
             } else if self.rotate == 0 {
                 let found = small(mask)
                     .map(|small| (ShiftOp::And, small))
                     .or_else(|| Some((ShiftOp::AndNot, small(stray)?)));
                 if let Some((op, (number, shift))) = found {
-                    return Some(logic(op, shift, source, Source::Const(number)));
+                    return Some(logic(op, shift, source, StepInput::Const(number)));
                 }
             }
         }
@@ -185,7 +207,7 @@ impl Piece {
     }
 
     /// The same bits, in the result of `shift` on the source, if they survive it.
-    fn after(self, shift: Shift, source: Source) -> Option<Self> {
+    fn after(self, shift: Shift, source: StepInput) -> Option<Self> {
         let (amount, kept) = as_rotation(shift);
         let rotate = (self.rotate + 32 - amount) % 32;
         let live = self.live.rotate_right(amount) & kept;
@@ -193,7 +215,7 @@ impl Piece {
     }
 
     /// Adds the steps that give this piece with zeros around it, and returns where it is.
-    fn isolate(self, plan: &mut Plan, care: u32) -> Source {
+    fn isolate(self, plan: &mut Plan, care: u32) -> StepInput {
         if self.rotate == 0 && self.live & !self.mask & care == 0 {
             return self.source;
         }
@@ -204,15 +226,15 @@ impl Piece {
         let in_source = self.mask.rotate_left(self.rotate);
         let (above, below) = (in_source.leading_zeros() as u8, in_source.trailing_zeros() as u8);
         let to_an_end = [(above > 0).then(|| Shift::left(above)), (below > 0).then(|| Shift::right(below))];
-        let next = Source::Step(plan.steps.len() as u8);
+        let next = StepInput::Step(plan.steps.len() as u8);
         for shift in to_an_end.into_iter().flatten().chain(self.shifts().map(|(shift, _)| shift)) {
             if let Some(second) = self.after(shift, next).and_then(|rest| rest.in_one_step(care)) {
                 plan.push(Step::shift(self.source, shift));
                 return plan.push(second);
             }
         }
-        let free = !care | !self.live.rotate_right(self.rotate);
-        let mask = Source::Const(cheapest_constant(self.mask, !free | self.mask));
+        let must_be_right = care & self.reach() | self.mask;
+        let mask = StepInput::Const(cheapest_constant(self.mask, must_be_right));
         plan.push(Step::binary(Kind::Logic(ShiftOp::And, rotation(self.rotate)), mask, self.source))
     }
 }
@@ -245,75 +267,125 @@ impl Best {
         self.plan.expect("every set of pieces has a plan").1
     }
 
+    /// Offers the ways to invert the source of `piece`, and then take the bits of `flip` from that.
+    fn offer_inverted_source(&mut self, piece: Piece, flip: u32, care: u32) {
+        let start = |step: Step| Plan::of(piece.source).then(|_| step);
+        if flip <= 0xff {
+            let and_not = Kind::Logic(ShiftOp::AndNot, rotation(piece.rotate));
+            self.offer(start(Step::binary(and_not, StepInput::Const(flip), piece.source)));
+        }
+        let mut plan = start(Step::unary(Kind::Logic(ShiftOp::NotB, Shift::NONE), piece.source));
+        let inverted = Piece { source: plan.result, mask: flip, live: u32::MAX, ..piece };
+        plan.result = inverted.isolate(&mut plan, care);
+        self.offer(plan);
+    }
+
     /// Offers the ways to OR the pieces onto `constant`.
     fn offer_unions(&mut self, pieces: &[Piece], constant: u32, care: u32) {
-        let covered = pieces.iter().fold(constant, |bits, piece| bits | piece.mask);
-        // How each piece can be inserted, and whether it could be ORed in just as well.
-        let insertion = |piece: &Piece| {
-            let (bytes, shift) = piece.as_bytes(care)?;
-            let is_clean = || piece.clean_shift(care).is_some();
-            (byte_bits(bytes) & covered == piece.mask).then(|| (bytes, shift, is_clean()))
-        };
-        let insertions: SmallVec<[_; 4]> = pieces.iter().map(insertion).collect();
-        let count = pieces.len();
-        let mut firsts: SmallVec<[_; 8]> = SmallVec::new();
-        for high in (0..count).filter(|_| constant == 0) {
-            let partners = (0..count).filter(|&low| pieces[high].rotate == pieces[low].rotate);
-            firsts.extend(partners.map(|low| Some((high, low))));
-        }
+        let all_bits = constant | covered(pieces);
+        let insertions: SmallVec<[_; 4]> =
+            pieces.iter().map(|&piece| Insertion::of(piece, all_bits, care)).collect();
+        let starts = Start::all(pieces, constant);
         // Each piece takes a word, except that the first may be in place or share a funnel shift.
-        let may_save = firsts.len() > count || pieces.iter().any(|piece| piece.rotate == 0);
-        let least = WORD * (count as u32 - u32::from(may_save));
-        if constant != 0 {
-            firsts.push(None);
-        }
-        for first in firsts {
-            let rest = || (0..count).filter(|&at| first.is_none_or(|(high, low)| at != high && at != low));
-            let has_choice = rest().any(|at| matches!(insertions[at], Some((_, _, true))));
-            for insert_clean in [false, true].into_iter().take(1 + usize::from(has_choice)) {
-                if self.plan.as_ref().is_some_and(|&(cost, _)| cost <= least) {
+        let may_save = pieces.iter().any(|piece| piece.rotate == 0)
+            || starts.iter().any(|start| matches!(start, Start::Funnel { .. }));
+        let least_cost = WORD * (pieces.len() as u32 - u32::from(may_save));
+
+        for start in starts {
+            let others = || pieces.iter().zip(&insertions).enumerate().filter(|&(at, _)| !start.takes(at));
+            let has_choice = others().any(|(_, (_, insertion))| insertion.is_some_and(|way| way.is_optional));
+            let choices: &[bool] = if has_choice { &[false, true] } else { &[false] };
+            for &prefers_insertion in choices {
+                if self.plan.as_ref().is_some_and(|&(cost, _)| cost <= least_cost) {
                     return;
                 }
-                let inserted =
-                    |at: usize| insertions[at].filter(|&(_, _, is_clean)| insert_clean || !is_clean);
-                let care =
-                    rest().filter_map(inserted).fold(care, |care, (bytes, ..)| care & !byte_bits(bytes));
-                let mut plan = Plan::of(Source::Const(constant));
-                plan.result = match first {
-                    None => plan.result,
-                    Some((only, same)) if only == same => pieces[only].isolate(&mut plan, care),
-                    Some((high, low)) => match funnel(pieces[high], pieces[low], care) {
-                        Some(step) => plan.push(step),
-                        None => continue,
-                    },
-                };
-                for at in rest().filter(|&at| inserted(at).is_none()) {
-                    or_onto(&mut plan, pieces[at], care);
+                let choose = |way: Option<Insertion>| way.filter(|way| prefers_insertion || !way.is_optional);
+                let rest: SmallVec<[_; 4]> =
+                    others().map(|(_, (&piece, &way))| (piece, choose(way))).collect();
+                if let Some(plan) = build_union(start, pieces, &rest, care) {
+                    self.offer(plan);
                 }
-                for at in rest() {
-                    if let Some((bytes, shift, _)) = inserted(at) {
-                        plan.push(Step::binary(
-                            Kind::Insert { bytes, shift },
-                            plan.result,
-                            pieces[at].source,
-                        ));
-                    }
-                }
-                self.offer(plan);
             }
         }
     }
 }
 
-fn or_onto(plan: &mut Plan, piece: Piece, care: u32) {
-    let (so_far, length) = (plan.result, plan.steps.len());
-    let isolated = piece.isolate(plan, care);
-    // The OR can do the last shift itself.
-    let is_new = plan.steps.len() > length;
-    let (source, shift) = match plan.pop_if(|kind| is_new && matches!(kind, Kind::Logic(ShiftOp::B, _))) {
-        Some(step @ Step { kind: Kind::Logic(_, shift), .. }) => (step.last_source(), shift),
-        _ => (isolated, Shift::NONE),
+/// What a union begins with. The numbers are positions among its pieces.
+#[derive(Clone, Copy)]
+enum Start {
+    Constant(u32),
+    Piece(usize),
+    Funnel { high: usize, low: usize },
+}
+
+impl Start {
+    fn all(pieces: &[Piece], constant: u32) -> SmallVec<[Self; 8]> {
+        if constant != 0 {
+            return smallvec![Self::Constant(constant)];
+        }
+        let pairs = (0..pieces.len()).flat_map(|high| (0..pieces.len()).map(move |low| (high, low)));
+        let equally_rotated = pairs.filter(|&(high, low)| pieces[high].rotate == pieces[low].rotate);
+        equally_rotated
+            .map(|(high, low)| if high == low { Self::Piece(high) } else { Self::Funnel { high, low } })
+            .collect()
+    }
+
+    fn takes(self, position: usize) -> bool {
+        match self {
+            Self::Constant(_) => false,
+            Self::Piece(only) => position == only,
+            Self::Funnel { high, low } => position == high || position == low,
+        }
+    }
+}
+
+/// How `ld_field` can put a piece into a union.
+#[derive(Clone, Copy)]
+struct Insertion {
+    bytes: u8,
+    shift: Shift,
+    /// Whether one OR would do as well.
+    is_optional: bool,
+}
+
+impl Insertion {
+    /// `ld_field` overwrites whole bytes, so no other of `all_bits` may lie in the piece's.
+    fn of(piece: Piece, all_bits: u32, care: u32) -> Option<Self> {
+        let (bytes, shift) = piece.as_bytes(care)?;
+        let has_bytes_to_itself = byte_bits(bytes) & all_bits == piece.mask;
+        has_bytes_to_itself.then(|| Self { bytes, shift, is_optional: piece.clean_shift(care).is_some() })
+    }
+}
+
+/// Insertions come last, so the steps before them may leave anything in their bytes.
+fn build_union(
+    start: Start,
+    pieces: &[Piece],
+    rest: &[(Piece, Option<Insertion>)],
+    care: u32,
+) -> Option<Plan> {
+    let inserted = || rest.iter().filter_map(|&(piece, way)| Some((piece, way?)));
+    let care = inserted().fold(care, |care, (_, way)| care & !byte_bits(way.bytes));
+    let mut plan = Plan::of(StepInput::Const(0));
+    plan.result = match start {
+        Start::Constant(number) => StepInput::Const(number),
+        Start::Piece(only) => pieces[only].isolate(&mut plan, care),
+        Start::Funnel { high, low } => plan.push(funnel(pieces[high], pieces[low], care)?),
     };
+    for &(piece, _) in rest.iter().filter(|(_, way)| way.is_none()) {
+        or_onto(&mut plan, piece, care);
+    }
+    for (piece, Insertion { bytes, shift, .. }) in inserted() {
+        plan.push(Step::binary(Kind::Insert { bytes, shift }, plan.result, piece.source));
+    }
+    Some(plan)
+}
+
+fn or_onto(plan: &mut Plan, piece: Piece, care: u32) {
+    let so_far = plan.result;
+    let isolated = piece.isolate(plan, care);
+    let is_in_place = isolated == piece.source;
+    let (source, shift) = if is_in_place { (isolated, Shift::NONE) } else { take_last_shift(plan) };
     plan.push(Step::binary(Kind::Logic(ShiftOp::Or, shift), so_far, source));
 }
 

@@ -2,12 +2,16 @@
 //!
 //! `br_byte` and `br_bit` test a register without a separate comparison, so a header field need not be
 //! extracted first. A comparison becomes a chain of checks, which must all hold.
+//!
+//! ```text
+//! if v1 >> 8 & 0xff != 6 goto other     =>    br!=byte[v1, 1, 6, other#]
+//! ```
 
 use smallvec::SmallVec;
 use xdpfit_nfp::AluOp;
 
 use super::compose::{self, Zeros};
-use super::plan::{Plan, Source, Step, WORD};
+use super::plan::{Plan, Step, StepInput, WORD};
 use crate::ir::{Fields, Value};
 use crate::mir::{Kind, Test};
 
@@ -81,7 +85,7 @@ fn add_checks(checks: &mut Checks, source: Value, mask: u32, bits: u32, zeros: Z
         let byte = 0xff << (8 * index);
         if (mask | zeros(source)) & byte == byte {
             let test = Test::Byte { index, value: (bits >> (8 * index)) as u8 };
-            checks.push(Check::on(Plan::of(Source::Value(source)), test));
+            checks.push(Check::on(Plan::of(StepInput::Value(source)), test));
         } else {
             checks.push(at_once(source, mask & byte, bits & byte, zeros));
         }
@@ -98,7 +102,7 @@ fn add_checks(checks: &mut Checks, source: Value, mask: u32, bits: u32, zeros: Z
 fn at_once(source: Value, mask: u32, bits: u32, zeros: Zeros) -> Check {
     if mask.is_power_of_two() {
         return Check::on(
-            Plan::of(Source::Value(source)),
+            Plan::of(StepInput::Value(source)),
             Test::Bit { index: mask.ilog2() as u8, set: bits != 0 },
         );
     }
@@ -116,9 +120,10 @@ fn at_once(source: Value, mask: u32, bits: u32, zeros: Zeros) -> Check {
         let isolated = compose::plan(&field, u32::MAX, zeros, false);
         Check::is_zero(match bits {
             0 => isolated,
-            _ if bits.wrapping_neg() <= 0xff => isolated
-                .then(|field| Step::binary(Kind::Alu(AluOp::Add), field, Source::Const(bits.wrapping_neg()))),
-            _ => isolated.then(|field| Step::binary(Kind::Alu(AluOp::Xor), field, Source::Const(bits))),
+            _ if bits.wrapping_neg() <= 0xff => isolated.then(|field| {
+                Step::binary(Kind::Alu(AluOp::Add), field, StepInput::Const(bits.wrapping_neg()))
+            }),
+            _ => isolated.then(|field| Step::binary(Kind::Alu(AluOp::Xor), field, StepInput::Const(bits))),
         })
     });
     let cheapest = candidates.min_by_key(|check| total_cost(std::slice::from_ref(check)));

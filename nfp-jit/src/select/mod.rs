@@ -3,6 +3,11 @@
 //! Going backward, the bits of a value that its users need are known by the time it is selected. It
 //! is built to be right in those alone, which removes most masks, and not at all if none are needed,
 //! which is how a user absorbs its operand. Each chosen instruction then says what it needs in turn.
+//!
+//! ```text
+//! v2 = v1 >> 16 & 0xff                alu_shf[v2, --, B, v1, >>16]
+//! write 1 byte: v2              =>    mem[write8_swap, v2, ...]
+//! ```
 
 mod branch;
 pub(crate) mod compose;
@@ -22,10 +27,10 @@ use smallvec::SmallVec;
 
 use crate::analysis::{Bounds, Flow, Scope};
 use crate::ir::{Block, ENTRY, Graph, Op, Site, Value, table};
-use crate::mir::{self, Input, Inputs, Inst, Kind, Place, Test};
-pub(crate) use costs::{Costs, Places};
+use crate::mir::{self, Cell, Input, Inputs, Inst, Kind, Test};
+pub(crate) use costs::{Costs, Transfers};
 pub(crate) use plan::WORD;
-use plan::{Plan, Source};
+use plan::{Plan, StepInput};
 
 const MAX_ATTEMPTS: u32 = 4;
 
@@ -192,7 +197,7 @@ impl Selector<'_> {
         match self.graph.nodes[value].op {
             Op::Const(number) => Input::Const(number),
             Op::Undefined | Op::Fetched => Input::Const(0),
-            Op::FrameAddress => Input::Fixed(Place::Single(xdpfit_nfp::abi::STACK_BASE)),
+            Op::FrameAddress => Input::Fixed(Cell::Single(xdpfit_nfp::abi::STACK_BASE)),
             _ => Input::Value(value),
         }
     }
@@ -223,12 +228,12 @@ impl Selector<'_> {
     }
 
     /// Adds a plan's steps, and returns the inputs that `wanted` then stand for.
-    fn follow(&mut self, plan: &Plan, wanted: impl IntoIterator<Item = Source>) -> Inputs {
+    fn follow(&mut self, plan: &Plan, wanted: impl IntoIterator<Item = StepInput>) -> Inputs {
         let mut results = Inputs::new();
-        let input = |selector: &Self, results: &Inputs, source: Source| match source {
-            Source::Value(value) => selector.input(value),
-            Source::Const(number) => Input::Const(number),
-            Source::Step(index) => results[usize::from(index)],
+        let input = |selector: &Self, results: &Inputs, source: StepInput| match source {
+            StepInput::Value(value) => selector.input(value),
+            StepInput::Const(number) => Input::Const(number),
+            StepInput::Step(index) => results[usize::from(index)],
         };
         for step in &plan.steps {
             let inputs: Inputs = step.sources().map(|source| input(self, &results, source)).collect();

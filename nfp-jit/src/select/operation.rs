@@ -2,7 +2,7 @@
 
 use xdpfit_nfp::{AluOp, MulWidth, Shift, ShiftOp, abi, add_imm_override};
 
-use super::plan::{Plan, Source, WORD};
+use super::plan::{Plan, StepInput, WORD};
 use super::{Selector, compose, demand, multiply};
 use crate::ir::{Fields, Graph, Node, Op, Value};
 use crate::mir::{Input, Inputs, Kind};
@@ -55,6 +55,7 @@ impl Selector<'_> {
             Op::Xor => Kind::Alu(AluOp::Xor),
             Op::Shl | Op::Shr => Kind::ShiftBy { left: node.op == Op::Shl },
             Op::ReturnAddress(call) => Kind::ReturnAddress(call),
+            Op::MapId(map) => Kind::MapId(map),
             Op::Random => Kind::Random,
             Op::Vector(word) => Kind::Vector(word),
             Op::AddToVector(word) => Kind::AddToVector(word),
@@ -68,8 +69,8 @@ impl Selector<'_> {
         self.push(kind, (!node.op.has_effect()).then_some(value).as_slice(), &inputs);
     }
 
-    fn source(&self, value: Value) -> Source {
-        self.graph.as_constant(value).map_or(Source::Value(value), Source::Const)
+    fn source(&self, value: Value) -> StepInput {
+        self.graph.as_constant(value).map_or(StepInput::Value(value), StepInput::Const)
     }
 
     /// Plans fields whose sources are operands of `value`.

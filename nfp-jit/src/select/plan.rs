@@ -10,7 +10,7 @@ use crate::mir::Kind;
 pub(crate) const WORD: u32 = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub(crate) enum Source {
+pub(crate) enum StepInput {
     Value(Value),
     Const(u32),
     /// The result of an earlier step.
@@ -21,28 +21,28 @@ pub(crate) enum Source {
 pub(crate) struct Step {
     pub(crate) kind: Kind,
     /// The first is unused where the kind has one input.
-    sources: [Option<Source>; 2],
+    sources: [Option<StepInput>; 2],
 }
 
 impl Step {
-    pub(crate) fn unary(kind: Kind, source: Source) -> Self {
+    pub(crate) fn unary(kind: Kind, source: StepInput) -> Self {
         Self { kind, sources: [None, Some(source)] }
     }
 
-    pub(crate) fn binary(kind: Kind, left: Source, right: Source) -> Self {
+    pub(crate) fn binary(kind: Kind, left: StepInput, right: StepInput) -> Self {
         Self { kind, sources: [Some(left), Some(right)] }
     }
 
-    pub(crate) fn shift(source: Source, shift: Shift) -> Self {
+    pub(crate) fn shift(source: StepInput, shift: Shift) -> Self {
         Self::unary(Kind::Logic(ShiftOp::B, shift), source)
     }
 
-    pub(crate) fn sources(&self) -> impl Iterator<Item = Source> {
+    pub(crate) fn sources(&self) -> impl Iterator<Item = StepInput> {
         self.sources.into_iter().flatten()
     }
 
-    pub(crate) fn last_source(&self) -> Source {
-        self.sources[1].unwrap_or(Source::Const(0))
+    pub(crate) fn last_source(&self) -> StepInput {
+        self.sources[1].unwrap_or(StepInput::Const(0))
     }
 
     pub(crate) fn cost(&self) -> u32 {
@@ -50,8 +50,8 @@ impl Step {
         match (self.kind, self.sources[0]) {
             (Kind::Multiply(width), _) => WORD * u32::from(width.steps() + 2) + operands,
             // It overwrites its first input, which must be copied unless nothing else needs it.
-            (Kind::Insert { .. }, Some(Source::Value(_))) => 2 * WORD - 1,
-            (Kind::Insert { .. }, Some(Source::Const(number))) => WORD + constant_words(number) * WORD,
+            (Kind::Insert { .. }, Some(StepInput::Value(_))) => 2 * WORD - 1,
+            (Kind::Insert { .. }, Some(StepInput::Const(number))) => WORD + constant_words(number) * WORD,
             _ => WORD + operands,
         }
     }
@@ -63,9 +63,9 @@ pub(crate) fn constant_words(number: u32) -> u32 {
 }
 
 /// A constant that is too large for an operand field needs a register, which others may share.
-pub(crate) fn operand_cost(source: Source) -> u32 {
+pub(crate) fn operand_cost(source: StepInput) -> u32 {
     match source {
-        Source::Const(number) if number > 0xff => constant_words(number) * WORD + 1,
+        StepInput::Const(number) if number > 0xff => constant_words(number) * WORD + 1,
         _ => 0,
     }
 }
@@ -73,22 +73,22 @@ pub(crate) fn operand_cost(source: Source) -> u32 {
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub(crate) steps: SmallVec<[Step; 4]>,
-    pub(crate) result: Source,
+    pub(crate) result: StepInput,
 }
 
 impl Plan {
-    pub(crate) fn of(result: Source) -> Self {
+    pub(crate) fn of(result: StepInput) -> Self {
         Self { steps: SmallVec::new(), result }
     }
 
     /// Adds a step, whose result becomes the plan's.
-    pub(crate) fn push(&mut self, step: Step) -> Source {
-        self.result = Source::Step(self.steps.len() as u8);
+    pub(crate) fn push(&mut self, step: Step) -> StepInput {
+        self.result = StepInput::Step(self.steps.len() as u8);
         self.steps.push(step);
         self.result
     }
 
-    pub(crate) fn then(mut self, step: impl FnOnce(Source) -> Step) -> Self {
+    pub(crate) fn then(mut self, step: impl FnOnce(StepInput) -> Step) -> Self {
         self.push(step(self.result));
         self
     }
@@ -96,7 +96,7 @@ impl Plan {
     /// Takes back the last step, if it makes the result and `wanted` accepts it.
     pub(crate) fn pop_if(&mut self, wanted: impl FnOnce(Kind) -> bool) -> Option<Step> {
         let last = self.steps.len().checked_sub(1)?;
-        (self.result == Source::Step(last as u8) && wanted(self.steps[last].kind))
+        (self.result == StepInput::Step(last as u8) && wanted(self.steps[last].kind))
             .then(|| self.steps.remove(last))
     }
 
@@ -108,11 +108,11 @@ impl Plan {
 #[cfg(test)]
 impl Plan {
     /// The value of `wanted` after the steps have run.
-    pub(crate) fn evaluate(&self, wanted: Source, values: &dyn Fn(Value) -> u32) -> u32 {
+    pub(crate) fn evaluate(&self, wanted: StepInput, values: &dyn Fn(Value) -> u32) -> u32 {
         match wanted {
-            Source::Value(value) => values(value),
-            Source::Const(number) => number,
-            Source::Step(index) => self.evaluate_step(&self.steps[usize::from(index)], values),
+            StepInput::Value(value) => values(value),
+            StepInput::Const(number) => number,
+            StepInput::Step(index) => self.evaluate_step(&self.steps[usize::from(index)], values),
         }
     }
 

@@ -1,9 +1,12 @@
 //! The compiler through its public interface. `tests/engines` in the root package adds the semantic tests.
 
+mod carrier;
 mod corpus;
 mod files;
+mod forms;
 mod limits;
 mod mutants;
+mod pointers;
 mod tangles;
 
 use xdpfit_bpf::Program;

@@ -1,5 +1,5 @@
 //! Programs that no C compiler would make: loops with many entries, through shared subroutines, with
-//! more live values than registers. The interpreter is the judge.
+//! more live values than registers. The interpreter is the reference.
 
 use xdpfit_testkit::Case;
 use xdpfit_testkit::differential::check;
@@ -15,7 +15,7 @@ fn statement(random: &mut fastrand::Rng, slots: u32, callees: &[&str]) -> String
     match random.u32(0..10) {
         0 | 1 => format!("r1 = *(u{bits} *)(r6 + {offset})\nr{reg} {op} r1"),
         2 => format!("*(u{bits} *)(r6 + {offset}) = r{reg}"),
-        // The verifier knows this offset, but it differs from turn to turn, so the compiler does not.
+        // The verifier knows this offset, but it differs between iterations, so the compiler does not.
         3 => format!("r1 = r9\nr1 += r6\n*(u8 *)(r1 + {offset}) = r8"),
         4 => format!("r1 = *(u64 *)(r10 - {slot})\nr1 {op} r{reg}\n*(u64 *)(r10 - {slot}) = r1"),
         5 => format!("r1 = *(u64 *)(r10 - {slot})\n*(u64 *)(r10 - {slot}) = r{reg}\nr{reg} = r1"),

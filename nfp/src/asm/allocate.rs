@@ -4,26 +4,16 @@
 //! extents are disjoint. Each takes the first register that is free over its extent, in the order of
 //! the program. Registers that the source names, or places a symbol at, are never handed out.
 
-use super::Outcome;
 use super::banks::Banks;
-use super::diagnostic::{Message, Sources};
+use super::diagnostic::{Message, Outcome, SourceMap};
 use super::flow::{Flow, Nodes};
-use super::instruction::Draft;
-use super::lost_values;
-use super::operand::{Role, Subject};
-use super::program::{Class, Program, SymbolId};
+use super::instruction::{Draft, request};
+use super::lexer::SymbolId;
+use super::operand::{Role, Subject, fixed_gpr};
+use super::program::{Assignment, Class, Program};
+use super::warnings;
 use crate::insn::Request;
 use crate::{Bank, Completion, Dest, Form, Gpr, Operand, Reg, abi};
-
-/// The bank and number of each symbol. Only general-purpose registers have a bank that matters.
-#[derive(Default)]
-pub(super) struct Assignment(Vec<(Bank, u8)>);
-
-impl Assignment {
-    pub(super) fn of(&self, symbol: SymbolId) -> (Bank, u8) {
-        self.0[symbol.0]
-    }
-}
 
 /// The statements that touch one symbol.
 #[derive(Clone, Default)]
@@ -65,7 +55,7 @@ pub(super) fn run(
     program: &Program,
     drafts: &[Draft],
     banks: &Banks,
-    sources: &mut Sources,
+    sources: &mut SourceMap,
 ) -> Outcome<Assignment> {
     let flow = Flow::new(drafts, program.profile, |subject| fixed_gpr(program, subject));
     let file = |count: u8| File(vec![flow.no_nodes(); count.into()]);
@@ -79,7 +69,7 @@ pub(super) fn run(
         flow: &flow,
     };
     allocator.survey(drafts)?;
-    lost_values::warn(program, drafts, &flow, sources);
+    warnings::lost_values(program, drafts, &flow, sources);
 
     let mut order: Vec<SymbolId> = (0..program.symbols.len()).map(SymbolId).collect();
     order.retain(|id| allocator.uses[id.0].first().is_some());
@@ -93,15 +83,6 @@ pub(super) fn run(
         }
     }
     Ok(Assignment(allocator.assignment.into_iter().map(|place| place.unwrap_or((Bank::A, 0))).collect()))
-}
-
-/// The register that the source itself has chosen.
-pub(super) fn fixed_gpr(program: &Program, subject: Subject) -> Option<Gpr> {
-    match subject {
-        Subject::Fixed(Operand::Reg(Reg::Gpr(gpr))) => Some(gpr),
-        Subject::Symbol(id) => Some(Gpr::new(program.symbol(id).bank?.0, program.symbol(id).number?)),
-        _ => None,
-    }
 }
 
 struct Allocator<'a> {
@@ -298,12 +279,6 @@ impl Allocator<'_> {
         name.error(format!("out of registers: no {what} is free for `{}`", name.text))
             .also(first_use, "first used here")
     }
-}
-
-/// What the command at `position` asks for, if the source shows that.
-pub(super) fn request(drafts: &[Draft], position: usize) -> Option<Request> {
-    let Form::Command(command) = drafts[position].form else { return None };
-    command.request(command.static_overrides(position.checked_sub(1).map(|previous| drafts[previous].form))?)
 }
 
 /// How many transfer registers the command at `position` moves, if the source shows that.

@@ -7,11 +7,11 @@
 
 use std::collections::VecDeque;
 
-use super::Outcome;
-use super::diagnostic::{Message, Place};
+use super::diagnostic::{Message, Outcome, Span};
 use super::instruction::Draft;
+use super::lexer::SymbolId;
 use super::operand::{Mention, Role, Subject};
-use super::program::{Class, Program, SymbolId};
+use super::program::{Class, Program};
 use crate::{Bank, Form, Operand, Reg};
 
 /// The most lines of a conflict that are shown.
@@ -33,7 +33,7 @@ type End = (usize, bool);
 struct Edge {
     /// These must be in opposite banks.
     ends: [End; 2],
-    place: Place,
+    place: Span,
     reason: String,
 }
 
@@ -88,6 +88,17 @@ pub(super) fn assign(program: &Program, drafts: &[Draft]) -> Outcome<(Banks, Vec
                     });
                 }
             }
+        }
+    }
+    // The vendor's assembler has the register of `br=byte` in field B.
+    let byte_tests = drafts.iter().filter(|draft| matches!(draft.form, Form::BranchByte { .. }));
+    for mention in byte_tests.flat_map(|draft| &draft.mentions) {
+        if let Some(end) = banks.end(program, mention) {
+            banks.try_add(&Edge {
+                ends: [end, banks.end_of(Bank::A)],
+                place: mention.name.place,
+                reason: String::new(),
+            });
         }
     }
     Ok((banks, clashes))

@@ -1,16 +1,23 @@
 //! Where each token came from, and messages that say so.
 //!
-//! A token's [`Place`] is a span of a file together with the expansion that produced this copy of it.
+//! A token's [`Span`] is a span of a file together with the expansion that produced this copy of it.
 //! Expansions form a tree, so a message's backtrace is the path to the root.
 
 use std::ops::Range;
-
-use super::Source;
 
 /// Of each severity. One mistake in a macro can be expanded thousands of times.
 const MAX_DIAGNOSTICS: usize = 20;
 /// Of a longer backtrace, only both ends are kept.
 const MAX_BACKTRACE: usize = 8;
+
+/// A source file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// What diagnostics call it.
+    pub name: String,
+    /// Its text.
+    pub text: String,
+}
 
 /// How much a diagnostic matters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,36 +59,39 @@ pub struct Diagnostic {
     pub help: Option<String>,
 }
 
-/// One use of a macro, turn of a loop or inclusion of a file. The default is the main file.
+/// One use of a macro, iteration of a loop or inclusion of a file. The default is the main file.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Expansion(u32);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Place {
+pub(super) struct Span {
     pub(super) file: u32,
     pub(super) start: u32,
     pub(super) end: u32,
     pub(super) expansion: Expansion,
 }
 
-impl Place {
+impl Span {
     /// From the start of this to the end of `last`, which is on the same line.
-    pub(super) fn to(self, last: Place) -> Place {
-        Place { end: last.end.max(self.end), ..self }
+    pub(super) fn to(self, last: Span) -> Span {
+        Span { end: last.end.max(self.end), ..self }
     }
 }
+
+/// A failure that ends the assembly. Others are reported to [`SourceMap`], and the stage goes on.
+pub(super) type Outcome<T> = Result<T, Message>;
 
 /// A diagnostic whose places have not been looked up yet.
 #[derive(Clone, Debug)]
 pub(super) struct Message {
     severity: Severity,
     text: String,
-    places: Vec<(Place, String)>,
+    places: Vec<(Span, String)>,
     help: Option<String>,
 }
 
 impl Message {
-    pub(super) fn error(place: Place, text: impl Into<String>) -> Message {
+    pub(super) fn error(place: Span, text: impl Into<String>) -> Message {
         Message {
             severity: Severity::Error,
             text: text.into(),
@@ -92,10 +102,10 @@ impl Message {
 
     /// An error about the program as a whole.
     pub(super) fn unplaced(text: impl Into<String>) -> Message {
-        Message { places: Vec::new(), ..Message::error(Place::default(), text) }
+        Message { places: Vec::new(), ..Message::error(Span::default(), text) }
     }
 
-    pub(super) fn warning(place: Place, text: impl Into<String>) -> Message {
+    pub(super) fn warning(place: Span, text: impl Into<String>) -> Message {
         Message { severity: Severity::Warning, ..Message::error(place, text) }
     }
 
@@ -105,7 +115,7 @@ impl Message {
         self
     }
 
-    pub(super) fn also(mut self, place: Place, label: impl Into<String>) -> Message {
+    pub(super) fn also(mut self, place: Span, label: impl Into<String>) -> Message {
         self.places.push((place, label.into()));
         self
     }
@@ -124,14 +134,14 @@ pub(super) enum Cause {
 
 /// The files and expansions so far, and the diagnostics.
 #[derive(Default)]
-pub(super) struct Sources {
+pub(super) struct SourceMap {
     files: Vec<Source>,
     /// The site and cause of each expansion but the main file.
-    expansions: Vec<(Place, Cause)>,
+    expansions: Vec<(Span, Cause)>,
     diagnostics: Vec<Diagnostic>,
 }
 
-impl Sources {
+impl SourceMap {
     /// Keeps a file, with its line ends made uniform, and gives its number.
     pub(super) fn add(&mut self, Source { name, text }: Source) -> u32 {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
@@ -143,20 +153,20 @@ impl Sources {
         &self.files[file as usize]
     }
 
-    pub(super) fn expand(&mut self, site: Place, cause: Cause) -> Expansion {
+    pub(super) fn expand(&mut self, site: Span, cause: Cause) -> Expansion {
         self.expansions.push((site, cause));
         Expansion(self.expansions.len() as u32)
     }
 
     /// The expansions that enclose `innermost`, from that one outward, without the main file.
-    fn chain(&self, innermost: Expansion) -> impl Iterator<Item = (Expansion, &(Place, Cause))> {
+    fn chain(&self, innermost: Expansion) -> impl Iterator<Item = (Expansion, &(Span, Cause))> {
         let entry = |expansion: Expansion| {
             Some((expansion, self.expansions.get(expansion.0.checked_sub(1)? as usize)?))
         };
         std::iter::successors(entry(innermost), move |(_, (site, _))| entry(site.expansion))
     }
 
-    /// The macro uses and loop turns that enclose `innermost`, then the main file. Each has labels of its own.
+    /// The macro uses and loop iterations that enclose `innermost`, then the main file. Each has labels of its own.
     pub(super) fn label_scopes(&self, innermost: Expansion) -> impl Iterator<Item = Expansion> {
         let scopes = self.chain(innermost).filter(|(_, (_, cause))| !matches!(cause, Cause::Include));
         scopes.map(|(expansion, _)| expansion).chain([Expansion::default()])
@@ -208,7 +218,7 @@ impl Sources {
         }
     }
 
-    fn excerpt(&self, place: Place, label: String) -> Excerpt {
+    fn excerpt(&self, place: Span, label: String) -> Excerpt {
         let Source { name, text } = self.file(place.file);
         let (start, end) = (place.start as usize, place.end as usize);
         let line_start = text[..start].rfind('\n').map_or(0, |newline| newline + 1);

@@ -4,8 +4,7 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::Outcome;
-use super::diagnostic::{Message, Place};
+use super::diagnostic::{Message, Outcome, Span};
 use super::expr;
 use super::lexer::{Kind, Token, bracketed, glued, split_commas};
 
@@ -23,7 +22,7 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub(super) fn spend(&mut self, work: usize, place: Place) -> Outcome<()> {
+    pub(super) fn spend(&mut self, work: usize, place: Span) -> Outcome<()> {
         self.work += work;
         if self.work > MAX_WORK {
             let text = format!("runaway expansion: the source has grown past {MAX_WORK} tokens");
@@ -32,7 +31,7 @@ impl Budget {
         Ok(())
     }
 
-    pub(super) fn descend(&mut self, place: Place) -> Outcome<()> {
+    pub(super) fn descend(&mut self, place: Span) -> Outcome<()> {
         self.depth += 1;
         if self.depth > MAX_DEPTH {
             let text = format!("runaway expansion: this is nested more than {MAX_DEPTH} deep");
@@ -163,7 +162,7 @@ impl Expander {
         })?;
         let tokens = self.expand(&tokens)?;
         let is_constant =
-            |value: &[Token]| expr::evaluate(value, Place::default(), &expr::not_constant).is_ok();
+            |value: &[Token]| expr::evaluate(value, Span::default(), &expr::not_constant).is_ok();
         let tokens =
             replace_calls(&replace_calls(&tokens, "isnum", is_constant)?, "is_ct_const", is_constant)?;
         replace_calls(&tokens, "streq", |arguments| {

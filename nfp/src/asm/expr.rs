@@ -3,8 +3,7 @@
 //! One parser serves the preprocessor, operands and structured code. It leaves names as tokens, and each
 //! user says what they mean.
 
-use super::Outcome;
-use super::diagnostic::{Message, Place};
+use super::diagnostic::{Message, Outcome, Span};
 use super::lexer::{Kind, Token, bracketed, expect_end, place_of, spelled, split_commas};
 
 /// This bounds the depth of the tree, and so of every recursion over it.
@@ -44,11 +43,11 @@ pub(super) fn not_constant(name: &[Token]) -> Outcome<i64> {
 }
 
 /// The value of `tokens`. If there are none, the error points at `near`.
-pub(super) fn evaluate(tokens: &[Token], near: Place, names: &Names) -> Outcome<i64> {
+pub(super) fn evaluate(tokens: &[Token], near: Span, names: &Names) -> Outcome<i64> {
     parse(tokens, near)?.value(names)
 }
 
-pub(super) fn parse(tokens: &[Token], near: Place) -> Outcome<Expr<'_>> {
+pub(super) fn parse(tokens: &[Token], near: Span) -> Outcome<Expr<'_>> {
     let end = tokens.last().map_or(near, |last| last.place);
     if tokens.len() > MAX_TOKENS {
         return Err(Message::error(
@@ -64,7 +63,7 @@ pub(super) fn parse(tokens: &[Token], near: Place) -> Outcome<Expr<'_>> {
 
 struct Parser<'a> {
     rest: &'a [Token],
-    end: Place,
+    end: Span,
 }
 
 impl<'a> Parser<'a> {

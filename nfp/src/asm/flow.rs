@@ -6,6 +6,7 @@
 
 use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashSet;
+use xdpfit_flow::Direction;
 
 use super::instruction::Draft;
 use super::operand::Subject;
@@ -18,8 +19,7 @@ const RETURN_ADDRESS_WINDOW: usize = 8;
 pub(super) type Nodes = FixedBitSet;
 
 pub(super) struct Flow {
-    successors: Vec<Vec<usize>>,
-    predecessors: Vec<Vec<usize>>,
+    graph: xdpfit_flow::Flow<usize>,
     /// A node for each helper call, between its defer slots and where it returns to.
     pub(super) helper_calls: Nodes,
 }
@@ -100,15 +100,12 @@ impl Flow {
             successors[last].extend(targets);
         }
 
-        let mut predecessors = vec![Vec::new(); successors.len()];
-        for (node, next) in successors.iter().enumerate() {
-            next.iter().for_each(|&next| predecessors[next].push(node));
-        }
-        Flow { successors, predecessors, helper_calls }
+        // Code that nothing leads to gets its registers too.
+        Flow { graph: xdpfit_flow::Flow::with_roots(0..successors.len(), successors), helper_calls }
     }
 
     pub(super) fn no_nodes(&self) -> Nodes {
-        Nodes::with_capacity(self.successors.len())
+        Nodes::with_capacity(self.graph.node_count())
     }
 
     /// The extent of a value: the nodes on a path from a write to a read that passes no other `kill`,
@@ -116,31 +113,18 @@ impl Flow {
     pub(super) fn extent(&self, writes: &[usize], kills: &[usize], reads: &[usize]) -> Nodes {
         let (mut is_kill, mut wanted) = (self.no_nodes(), self.no_nodes());
         is_kill.extend(kills.iter().copied());
-        let mut pending = reads.to_vec();
-        while let Some(node) = pending.pop() {
-            for &earlier in &self.predecessors[node] {
-                if !wanted.put(earlier) && !is_kill[earlier] {
-                    pending.push(earlier);
-                }
-            }
-        }
-        self.reached_from(writes, |node| wanted[node])
-    }
-
-    /// `starts`, and the nodes that they reach through nodes that are `allowed`.
-    fn reached_from(&self, starts: &[usize], allowed: impl Fn(usize) -> bool) -> Nodes {
-        let mut reached = self.no_nodes();
-        reached.extend(starts.iter().copied());
-        let mut pending = starts.to_vec();
-        while let Some(node) = pending.pop() {
-            pending.extend(self.successors[node].iter().filter(|&&next| allowed(next) && !reached.put(next)));
-        }
-        reached
+        self.graph
+            .search(Direction::Backward, reads.iter().copied(), |node| !wanted.put(node) && !is_kill[node]);
+        let mut extent = self.no_nodes();
+        extent.extend(writes.iter().copied());
+        self.graph
+            .search(Direction::Forward, writes.iter().copied(), |node| wanted[node] && !extent.put(node));
+        extent
     }
 
     /// Whether `extent` brings a value to `node` on any path.
     pub(super) fn arrives(&self, extent: &Nodes, node: usize) -> bool {
-        self.predecessors[node].iter().any(|&earlier| extent[earlier])
+        self.graph.predecessors(node).iter().any(|&earlier| extent[earlier])
     }
 }
 

@@ -1,13 +1,12 @@
 //! From a statement to its word: the dispatch on the mnemonic, and the instructions that compute.
 
-use super::Outcome;
-use super::allocate::Assignment;
-use super::diagnostic::Message;
+use super::diagnostic::{Message, Outcome};
 use super::lexer::{Kind, Token, glued, spelled};
 use super::operand::{Mention, Reader, Role, Subject, as_word, error_at, is_dashes, numbered};
-use super::program::Program;
+use super::program::{Assignment, Program};
 use super::statement::{Clause, Statement};
 use crate::gnu::names::crc;
+use crate::insn::Request;
 use crate::insn::encode::right_filler;
 use crate::insn::layout::{INSTRUCTION_MASK, unrestricted};
 use crate::{
@@ -311,4 +310,10 @@ impl Reader<'_> {
             .or([name, shortened].iter().find_map(|name| Csr::named(&name.replace('_', ""))))
             .ok_or_else(|| error_at(tokens, format!("there is no CSR `{}`", spelled(tokens))))
     }
+}
+
+/// What the command at `position` asks for, if the source shows that.
+pub(super) fn request(drafts: &[Draft], position: usize) -> Option<Request> {
+    let Form::Command(command) = drafts[position].form else { return None };
+    command.request(command.static_overrides(position.checked_sub(1).map(|previous| drafts[previous].form))?)
 }

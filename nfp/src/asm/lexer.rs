@@ -2,9 +2,7 @@
 
 use std::rc::Rc;
 
-use super::Outcome;
-use super::diagnostic::{Expansion, Message, Place};
-use super::program::SymbolId;
+use super::diagnostic::{Expansion, Message, Outcome, Span};
 
 const TWO_CHARACTER_OPERATORS: [&str; 10] = ["<<", ">>", "<=", ">=", "==", "!=", "&&", "||", "++", "--"];
 
@@ -22,12 +20,16 @@ pub(super) enum Kind {
     Paste,
 }
 
+/// The position of a declared register or signal among the symbols of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct SymbolId(pub(super) usize);
+
 #[derive(Clone, Debug)]
 pub(super) struct Token {
     pub(super) kind: Kind,
     pub(super) text: Rc<str>,
     /// Where to point in a message. A substituted token has the place of what it replaced.
-    pub(super) place: Place,
+    pub(super) place: Span,
     /// The expansion in which it was written, which for a macro's argument is the caller's.
     pub(super) home: Expansion,
     /// Whether white space precedes it.
@@ -71,11 +73,11 @@ pub(super) fn lex(text: &str, file: u32) -> Outcome<Vec<Line>> {
     let (mut position, mut spaced, mut depth) = (0, true, 0);
     while position < text.len() {
         let rest = &text[position..];
-        let place = |length: usize| Place {
+        let place = |length: usize| Span {
             file,
             start: position as u32,
             end: (position + length) as u32,
-            ..Place::default()
+            ..Span::default()
         };
         let (kind, length) =
             next_lexeme(rest, spaced).map_err(|problem| Message::error(place(1), problem))?;
@@ -148,7 +150,7 @@ pub(super) fn spelled(tokens: &[Token]) -> String {
 }
 
 /// The place that the tokens cover, or `otherwise` if there are none.
-pub(super) fn place_of(tokens: &[Token], otherwise: Place) -> Place {
+pub(super) fn place_of(tokens: &[Token], otherwise: Span) -> Span {
     tokens.first().zip(tokens.last()).map_or(otherwise, |(first, last)| first.place.to(last.place))
 }
 

@@ -3,49 +3,43 @@
 //! [`assemble`] lists the stages. Each statement is one word, so addresses are known before registers
 //! are. That lets one parser read every instruction twice: first to learn which registers it mentions,
 //! and again, once those have places, to encode it. `docs/assembler.md` describes the language.
+//!
+//! The modules import in one direction: `diagnostic`, `lexer`, `expr` and `statement` are at the bottom, then
+//! `program` and `operand`, then the stages.
 
 mod allocate;
 mod banks;
+mod builder;
 mod diagnostic;
 mod expand;
 mod expr;
 mod flow;
 mod instruction;
 mod lexer;
-mod lost_values;
+mod listing;
+mod lower;
 mod operand;
 mod preprocess;
 mod program;
-mod source;
 mod statement;
 mod structured;
 mod transfer;
+mod warnings;
 
 use std::collections::BTreeSet;
 
 use banks::Banks;
-pub use diagnostic::{Diagnostic, Excerpt, Severity};
-use diagnostic::{Message, Sources};
+pub use diagnostic::{Diagnostic, Excerpt, Severity, Source};
+use diagnostic::{Message, Outcome, SourceMap};
 use instruction::Draft;
 use lexer::Line;
+use listing::ends_with_padding;
+pub use listing::to_source;
+pub use preprocess::Include;
 use program::Program;
-pub use source::to_source;
 use statement::Statement;
 
 use crate::{Image, Insn, PADDING_WORDS, Profile, Trust, hazard};
-
-/// A source file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Source {
-    /// What diagnostics call it.
-    pub name: String,
-    /// Its text.
-    pub text: String,
-}
-
-/// Finds the file that `#include` names (the first argument) in the file with a given name (the second),
-/// or says why it cannot.
-pub type Include<'a> = dyn FnMut(&str, &str) -> Result<Source, String> + 'a;
 
 /// What came of a source.
 #[derive(Clone, Debug)]
@@ -72,21 +66,18 @@ pub fn assemble(
     profile: &Profile,
     include: &mut Include,
 ) -> Assembly {
-    let mut sources = Sources::default();
+    let mut sources = SourceMap::default();
     let image = stages(files.into_iter().collect(), profile, include, &mut sources)
         .map_err(|error| sources.report(error))
         .ok();
     Assembly { image: image.filter(|_| !sources.has_errors()), diagnostics: sources.into_diagnostics() }
 }
 
-/// A failure that ends the assembly. Others are reported to [`Sources`], and the stage goes on.
-type Outcome<T> = Result<T, Message>;
-
 fn stages(
     files: Vec<Source>,
     profile: &Profile,
     include: &mut Include,
-    sources: &mut Sources,
+    sources: &mut SourceMap,
 ) -> Outcome<Image> {
     let lines = preprocess::run(files, include, sources)?;
     let (program, drafts, banks) = lower(&lines, profile, sources)?;
@@ -105,13 +96,13 @@ fn stages(
 fn lower<'a>(
     lines: &[Line],
     profile: &'a Profile,
-    sources: &mut Sources,
+    sources: &mut SourceMap,
 ) -> Outcome<(Program<'a>, Vec<Draft>, Banks)> {
     let mut copies = BTreeSet::new();
     loop {
-        let program = Program::lower(lines, profile, sources, &copies)?;
+        let program = lower::run(lines, profile, sources, &copies)?;
         let drafts = each_statement(&program, sources, |statement| instruction::draft(&program, statement))?;
-        program.warn_of_captures(&drafts, sources);
+        warnings::captures(&program, &drafts, sources);
         let (banks, clashes) = banks::assign(&program, &drafts)?;
         if clashes.is_empty() {
             return Ok((program, drafts, banks));
@@ -123,7 +114,7 @@ fn lower<'a>(
 /// Reports the error of every statement that has one, rather than only the first.
 fn each_statement<T>(
     program: &Program,
-    sources: &mut Sources,
+    sources: &mut SourceMap,
     read: impl Fn(&Statement) -> Outcome<T>,
 ) -> Outcome<Vec<T>> {
     let (mut values, mut last_error) = (Vec::new(), None);
@@ -136,16 +127,6 @@ fn each_statement<T>(
     last_error.map_or(Ok(values), Err)
 }
 
-/// Whether the words end with padding of their own, as a listing of a whole image does.
-fn ends_with_padding(words: &[u64]) -> bool {
-    let nops = words.iter().rev().take_while(|&&word| Insn::decode(word) == Some(Insn::NOP)).count();
-    let body = &words[..words.len() - nops];
-    // A branch's defer slots may be nops too.
-    let slots_after =
-        |(distance, &word)| usize::from(Insn::decode(word)?.form().defer()).checked_sub(distance);
-    nops >= PADDING_WORDS + body.iter().rev().take(3).enumerate().filter_map(slots_after).max().unwrap_or(0)
-}
-
 fn pad(mut words: Vec<u64>) -> Image {
     if !ends_with_padding(&words) {
         words.extend([Insn::NOP.encode(); PADDING_WORDS]);
@@ -155,7 +136,7 @@ fn pad(mut words: Vec<u64>) -> Image {
 
 /// What would make the instructions misbehave anywhere is an error. What only keeps them from being an
 /// offloaded program is a warning, so that fragments and firmware routines can be assembled.
-fn check(image: &Image, program: &Program, sources: &mut Sources) {
+fn check(image: &Image, program: &Program, sources: &mut SourceMap) {
     let mut report = |word: usize, text: String, is_error: bool| {
         let place = program.statements[word.min(program.statements.len() - 1)].place;
         let message = if is_error && !program.unchecked {

@@ -1,11 +1,10 @@
 //! Reading the operands of one statement, and noting which registers and signals they mention.
 
-use super::allocate::Assignment;
-use super::diagnostic::Message;
-use super::lexer::{Kind, Token, bracketed, expect_end, glued, place_of, spelled};
-use super::program::{Class, Program, SymbolId};
+use super::diagnostic::{Message, Outcome};
+use super::expr;
+use super::lexer::{Kind, SymbolId, Token, bracketed, expect_end, glued, place_of, spelled};
+use super::program::{Assignment, Class, Program};
 use super::statement::{Clause, Statement};
-use super::{Outcome, expr};
 use crate::{Address, Amount, Bank, Dest, Gpr, LmIndex, Operand, PostModify, Reg, Shift};
 
 /// What an operand stands for.
@@ -328,4 +327,13 @@ pub(super) fn is_shared_name(name: &str) -> bool {
 /// The decimal number after `prefix`.
 pub(super) fn numbered(text: &str, prefix: &str) -> Option<u8> {
     text.strip_prefix(prefix).filter(|digits| !digits.starts_with('+'))?.parse().ok()
+}
+
+/// The register that the source itself has chosen.
+pub(super) fn fixed_gpr(program: &Program, subject: Subject) -> Option<Gpr> {
+    match subject {
+        Subject::Fixed(Operand::Reg(Reg::Gpr(gpr))) => Some(gpr),
+        Subject::Symbol(id) => Some(Gpr::new(program.symbol(id).bank?.0, program.symbol(id).number?)),
+        _ => None,
+    }
 }

@@ -7,13 +7,17 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-use super::diagnostic::{Cause, Expansion, Message, Place, Sources};
+use super::diagnostic::{Cause, Expansion, Message, Outcome, Source, SourceMap, Span};
 use super::expand::{Definition, Expander, wrong_argument_count};
+use super::expr;
 use super::lexer::{
     Kind, Line, Token, bracketed, directive, expect_end, lex, place_of, spelled, split_commas, split_labels,
     starts_with_bracket,
 };
-use super::{Include, Outcome, Source, expr};
+
+/// Finds the file that `#include` names (the first argument) in the file with a given name (the second),
+/// or says why it cannot.
+pub type Include<'a> = dyn FnMut(&str, &str) -> Result<Source, String> + 'a;
 
 /// A longer file would exceed the budget even if it were nearly all comments.
 const MAX_FILE_BYTES: usize = 8 << 20;
@@ -34,11 +38,11 @@ const LOOP: Block =
 struct Macro {
     parameters: Vec<Rc<str>>,
     body: Vec<Line>,
-    place: Place,
+    place: Span,
 }
 
 /// The lines that `files` expand to.
-pub(super) fn run(files: Vec<Source>, include: &mut Include, sources: &mut Sources) -> Outcome<Vec<Line>> {
+pub(super) fn run(files: Vec<Source>, include: &mut Include, sources: &mut SourceMap) -> Outcome<Vec<Line>> {
     let mut preprocessor = Preprocessor {
         include,
         sources,
@@ -52,7 +56,7 @@ pub(super) fn run(files: Vec<Source>, include: &mut Include, sources: &mut Sourc
 
 struct Preprocessor<'a, 'b> {
     include: &'a mut Include<'b>,
-    sources: &'a mut Sources,
+    sources: &'a mut SourceMap,
     expander: Expander,
     /// Macros may share a name if they take different numbers of arguments.
     macros: FxHashMap<Rc<str>, Vec<Rc<Macro>>>,
@@ -70,7 +74,7 @@ impl Preprocessor<'_, '_> {
             )));
         }
         let file = self.sources.add(source);
-        self.expander.budget.spend(length / 8, Place { file, expansion, ..Place::default() })?;
+        self.expander.budget.spend(length / 8, Span { file, expansion, ..Span::default() })?;
         let lines = lex(&self.sources.file(file).text, file)?;
         let lines = self.instantiate(&lines, expansion)?;
         self.lines(&lines)
@@ -80,7 +84,7 @@ impl Preprocessor<'_, '_> {
     fn instantiate(&mut self, body: &[Line], expansion: Expansion) -> Outcome<Vec<Line>> {
         let copy = |token: &Token| {
             let home = if token.home == token.place.expansion { expansion } else { token.home };
-            Token { place: Place { expansion, ..token.place }, home, ..token.clone() }
+            Token { place: Span { expansion, ..token.place }, home, ..token.clone() }
         };
         let copy_line = |line: &Line| {
             self.expander.budget.spend(line.len(), line[0].place)?;
@@ -89,7 +93,7 @@ impl Preprocessor<'_, '_> {
         body.iter().map(copy_line).collect()
     }
 
-    fn nested(&mut self, place: Place, run: impl FnOnce(&mut Self) -> Outcome<()>) -> Outcome<()> {
+    fn nested(&mut self, place: Span, run: impl FnOnce(&mut Self) -> Outcome<()>) -> Outcome<()> {
         self.expander.budget.descend(place)?;
         run(self)?;
         self.expander.budget.ascend();
@@ -173,12 +177,12 @@ impl Preprocessor<'_, '_> {
     }
 
     /// As in C, a name that is not defined counts as 0.
-    fn condition(&mut self, tokens: &[Token], place: Place) -> Outcome<bool> {
+    fn condition(&mut self, tokens: &[Token], place: Span) -> Outcome<bool> {
         Ok(expr::evaluate(&self.expander.expand_expression(tokens)?, place, &|_| Ok(0))? != 0)
     }
 
     /// The name that a directive starts with, which is not expanded although what is pasted to it is.
-    fn defined_name<'t>(&mut self, operands: &'t [Token], place: Place) -> Outcome<(Token, &'t [Token])> {
+    fn defined_name<'t>(&mut self, operands: &'t [Token], place: Span) -> Outcome<(Token, &'t [Token])> {
         let Some(first) = operands.first().filter(|first| first.kind == Kind::Word) else {
             return Err(Message::error(place, "expected a name"));
         };
@@ -192,7 +196,7 @@ impl Preprocessor<'_, '_> {
         Ok((first.replaced_by(&name), &operands[end..]))
     }
 
-    fn define(&mut self, keyword: &str, operands: &[Token], place: Place) -> Outcome<()> {
+    fn define(&mut self, keyword: &str, operands: &[Token], place: Span) -> Outcome<()> {
         let (name, rest) = self.defined_name(operands, place)?;
         let definition = match keyword {
             "undef" => {
@@ -218,7 +222,7 @@ impl Preprocessor<'_, '_> {
         Ok(())
     }
 
-    fn include(&mut self, operands: &[Token], place: Place) -> Outcome<()> {
+    fn include(&mut self, operands: &[Token], place: Span) -> Outcome<()> {
         let name = match operands {
             [open, name @ .., close] if open.is("<") && close.is(">") => spelled(name),
             _ => match &self.expander.expand(operands)?[..] {
@@ -233,8 +237,8 @@ impl Preprocessor<'_, '_> {
         self.nested(place, |this| this.file(source, expansion))
     }
 
-    fn run_loop(&mut self, keyword: &str, operands: &[Token], body: &[Line], place: Place) -> Outcome<()> {
-        let turn = |this: &mut Self| {
+    fn run_loop(&mut self, keyword: &str, operands: &[Token], body: &[Line], place: Span) -> Outcome<()> {
+        let iterate = |this: &mut Self| {
             this.expander.budget.spend(4, place)?;
             let expansion = this.sources.expand(place, Cause::Loop);
             let lines = this.instantiate(body, expansion)?;
@@ -243,7 +247,7 @@ impl Preprocessor<'_, '_> {
         match keyword {
             "while" => {
                 while self.condition(operands, place)? {
-                    turn(self)?;
+                    iterate(self)?;
                 }
             }
             "repeat" => {
@@ -252,7 +256,7 @@ impl Preprocessor<'_, '_> {
                     place,
                     &expr::not_constant,
                 )? {
-                    turn(self)?;
+                    iterate(self)?;
                 }
             }
             _ => {
@@ -267,7 +271,7 @@ impl Preprocessor<'_, '_> {
                 for item in split_commas(items) {
                     let definition = Definition { parameters: None, body: item.to_vec() };
                     self.expander.definitions.insert(name.text.clone(), Rc::new(definition));
-                    turn(self)?;
+                    iterate(self)?;
                 }
                 self.expander.definitions.remove(&name.text);
                 self.expander.definitions.extend(outer.map(|outer| (name.text, outer)));
@@ -276,7 +280,7 @@ impl Preprocessor<'_, '_> {
         Ok(())
     }
 
-    fn define_macro(&mut self, operands: &[Token], body: &[Line], place: Place) -> Outcome<()> {
+    fn define_macro(&mut self, operands: &[Token], body: &[Line], place: Span) -> Outcome<()> {
         let (name, rest) = self.defined_name(operands, place)?;
         let parameters = parameter_names(optional_list(rest)?, place)?;
         self.expander.budget.spend(body.iter().map(Vec::len).sum(), place)?;
@@ -345,7 +349,7 @@ fn outermost<'a>(block: &'a Block, lines: &'a [Line]) -> impl Iterator<Item = (u
     })
 }
 
-fn misplaced(name: &str, place: Place) -> Message {
+fn misplaced(name: &str, place: Span) -> Message {
     let closed = [CONDITION, MACRO, LOOP].into_iter().find(|block| block.closers.contains(&name));
     match closed.or(matches!(name, "elif" | "else").then_some(CONDITION)) {
         Some(block) => {
@@ -361,7 +365,7 @@ fn optional_list(tokens: &[Token]) -> Outcome<&[Token]> {
     expect_end(rest).map(|()| list)
 }
 
-fn parameter_names(list: &[Token], place: Place) -> Outcome<Vec<Rc<str>>> {
+fn parameter_names(list: &[Token], place: Span) -> Outcome<Vec<Rc<str>>> {
     let mut seen = rustc_hash::FxHashSet::default();
     let name = |item: &[Token]| match item {
         [name] if name.kind == Kind::Word && seen.insert(name.text.clone()) => Ok(name.text.clone()),

@@ -1,28 +1,12 @@
-//! Lines to statements: labels get addresses, and names are bound to the declarations in scope.
-
-use std::collections::BTreeSet;
+//! A program as statements: what the later stages read, with its symbols and labels.
 
 use rustc_hash::FxHashMap;
 
-use super::diagnostic::{Expansion, Message, Place, Sources};
-use super::instruction::Draft;
-use super::lexer::{Kind, Line, Token, bracketed, directive, expect_end, split_labels};
-use super::operand::is_shared_name;
-use super::statement::{Clause, Statement};
-use super::structured::Construct;
-use super::{Outcome, expr};
+use super::diagnostic::{Expansion, Outcome, Span};
+use super::lexer::{SymbolId, Token};
+use super::statement::Statement;
 use crate::profile::Helper;
-use crate::{Address, Bank, Gpr, PADDING_WORDS, Profile};
-
-/// Words that may come before the names of `.reg`. Only `volatile` makes a difference here.
-const QUALIFIERS: [&str; 5] = ["read", "write", "volatile", "visible", "global"];
-/// No array can be longer than the transfer registers that a context has.
-const MAX_ARRAY_LENGTH: i64 = 64;
-/// Finding where each register is live takes time in proportion to this times the length of the program.
-const MAX_SYMBOLS: usize = 16_384;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct SymbolId(pub(super) usize);
+use crate::{Address, Bank, Profile};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Class {
@@ -40,19 +24,13 @@ pub(super) struct Symbol {
     /// For the first element of an array, its length.
     pub(super) length: Option<usize>,
     /// From `.areg` or `.breg`, with the place of that.
-    pub(super) bank: Option<(Bank, Place)>,
+    pub(super) bank: Option<(Bank, Span)>,
     pub(super) number: Option<u8>,
     /// Whether it is used in ways that the instructions do not show, and so shares its register with no other.
     pub(super) is_volatile: bool,
     /// The transfer registers that must come directly before and after it.
     pub(super) previous: Option<SymbolId>,
     pub(super) next: Option<SymbolId>,
-}
-
-/// What an open `.begin`, `.local`, `.if` or loop needs at its end.
-pub(super) enum Open {
-    Scope { closer: &'static str, names: Vec<String> },
-    Construct(Construct),
 }
 
 pub(super) struct Program<'a> {
@@ -62,25 +40,9 @@ pub(super) struct Program<'a> {
     /// Set by `.unchecked`: hazards and excess length are only warnings.
     pub(super) unchecked: bool,
     /// For each name, the position and the defining token in each scope that has one.
-    labels: FxHashMap<String, FxHashMap<Expansion, (usize, Place)>>,
+    pub(super) labels: FxHashMap<String, FxHashMap<Expansion, (usize, Span)>>,
     /// The label scopes around each expansion that mentions a label, innermost first.
-    label_scopes: FxHashMap<Expansion, Vec<Expansion>>,
-}
-
-/// A program that is being read.
-pub(super) struct Builder<'a, 'b> {
-    pub(super) program: Program<'a>,
-    sources: &'b Sources,
-    /// The declarations of each name with the depths of their scopes, the visible one last.
-    visible: FxHashMap<String, Vec<(SymbolId, usize)>>,
-    /// With the directive that opened each.
-    pub(super) open: Vec<(Token, Open)>,
-    /// The flexible statements that must copy their right operand.
-    pub(super) copies: &'b BTreeSet<usize>,
-    pub(super) flexible_count: usize,
-    pub(super) generated_labels: usize,
-    /// The position of the last label.
-    pub(super) labelled: usize,
+    pub(super) label_scopes: FxHashMap<Expansion, Vec<Expansion>>,
 }
 
 impl<'a> Program<'a> {
@@ -94,35 +56,6 @@ impl<'a> Program<'a> {
             labels,
             label_scopes,
         }
-    }
-
-    pub(super) fn lower(
-        lines: &[Line],
-        profile: &'a Profile,
-        sources: &Sources,
-        copies: &BTreeSet<usize>,
-    ) -> Outcome<Program<'a>> {
-        let mut builder = Builder {
-            program: Program::empty(profile),
-            sources,
-            visible: FxHashMap::default(),
-            open: Vec::new(),
-            copies,
-            flexible_count: 0,
-            generated_labels: 0,
-            labelled: 0,
-        };
-        let mut rest = lines;
-        while let Some(line) = rest.split_off_first() {
-            builder.line(line, &mut rest)?;
-        }
-        if let Some((opener, open)) = builder.open.last() {
-            return Err(opener.error(format!("this `.{}` has no `.{}`", opener.text, open.closer())));
-        }
-        if builder.program.statements.is_empty() {
-            return Err(Message::unplaced("there are no instructions"));
-        }
-        Ok(builder.program)
     }
 
     pub(super) fn symbol(&self, id: SymbolId) -> &Symbol {
@@ -142,7 +75,7 @@ impl<'a> Program<'a> {
         let only = definitions.values().next().filter(|_| definitions.len() == 1);
         let &(position, _) = scopes.find_map(|scope| definitions.get(scope)).or(only).ok_or_else(|| {
             name.error(format!(
-                "several macros or turns of a loop have a label `{}#`, and this is in none of them",
+                "several macros or iterations of a loop have a label `{}#`, and this is in none of them",
                 name.text
             ))
         })?;
@@ -159,315 +92,14 @@ impl<'a> Program<'a> {
             None => Err(name.error(format!("there is no label `{}#`", name.text))),
         }
     }
-
-    /// Warns of each name that was written outside a macro, and means a register declared inside it.
-    pub(super) fn warn_of_captures(&self, drafts: &[Draft], sources: &mut Sources) {
-        let mut warned = BTreeSet::new();
-        for name in drafts.iter().flat_map(|draft| &draft.mentions).map(|mention| &mention.name) {
-            let Some(id) = name.symbol else { continue };
-            let declaration = &self.symbol(id).name;
-            let Some((call, macro_name)) = sources.enclosing_macro(declaration.home) else { continue };
-            if sources.is_within(name.place.expansion, call)
-                && !sources.is_within(name.home, call)
-                && warned.insert(id)
-            {
-                let text = format!(
-                    "the local register `{}` of macro `{macro_name}` captures an argument",
-                    name.text
-                );
-                let message = Message::warning(name.place, text)
-                    .label(format!("this is the macro's `{}`, not the caller's", name.text))
-                    .also(declaration.place, "declared here")
-                    .help("rename one of the two");
-                sources.report(message);
-            }
-        }
-    }
 }
 
-impl Open {
-    pub(super) fn closer(&self) -> &'static str {
-        match self {
-            Open::Scope { closer, .. } => closer,
-            Open::Construct(construct) => construct.closer(),
-        }
-    }
-}
+/// The bank and number of each symbol. Only general-purpose registers have a bank that matters.
+#[derive(Default)]
+pub(super) struct Assignment(pub(super) Vec<(Bank, u8)>);
 
-impl Builder<'_, '_> {
-    /// Reads one line. Structured code may take some of those that `follow` as well.
-    fn line(&mut self, line: &Line, follow: &mut &[Line]) -> Outcome<()> {
-        let (labels, rest) = split_labels(line);
-        for name in labels.iter().step_by(3) {
-            self.define_label(name)?;
-        }
-        let rest = self.bind(rest);
-        let Some((name, operands)) = directive(&rest, ".") else {
-            return if rest.is_empty() { Ok(()) } else { self.push(Statement::parse(&rest)?) };
-        };
-        let keyword = &Token { place: rest[0].place.to(rest[1].place), ..rest[1].clone() };
-        match &*name {
-            "begin" | "local" => {
-                let closer = if name == "begin" { "end" } else { "endlocal" };
-                self.open.push((keyword.clone(), Open::Scope { closer, names: Vec::new() }));
-                self.declare_all(operands, None)
-            }
-            "end" | "endlocal" => {
-                if let Open::Scope { names, .. } = self.close(keyword, &name)?.1 {
-                    for name in names {
-                        self.visible.entry(name).or_default().pop();
-                    }
-                }
-                // The vendor's assembler lets `.endlocal` repeat the names.
-                if name == "end" { expect_end(operands) } else { Ok(()) }
-            }
-            "reg" => {
-                let is_qualifier = |token: &&Token| QUALIFIERS.iter().any(|word| token.is(word));
-                let qualifiers =
-                    operands.iter().take_while(is_qualifier).count().min(operands.len().saturating_sub(1));
-                let first = self.program.symbols.len();
-                self.declare_all(&operands[qualifiers..], None)?;
-                let is_volatile = operands[..qualifiers].iter().any(|word| word.is("volatile"));
-                self.program.symbols[first..].iter_mut().for_each(|symbol| symbol.is_volatile = is_volatile);
-                Ok(())
-            }
-            "set" | "use" | "set_sig" | "set_rd" | "set_wr" | "use_rd" | "use_wr" => {
-                self.make_volatile(operands)
-            }
-            "sig" => self.declare_all(operands, Some(Class::Signal)),
-            "areg" => self.place_in_bank(operands, Bank::A, keyword),
-            "breg" => self.place_in_bank(operands, Bank::B, keyword),
-            "xfer_order" | "xfer_order_rd" | "xfer_order_wr" => self.order_xfers(operands),
-            "word" => {
-                let instruction = Clause {
-                    name: ".word".to_owned(),
-                    arguments: vec![operands.to_vec()],
-                    place: keyword.place,
-                };
-                self.push(Statement {
-                    instruction,
-                    options: Vec::new(),
-                    place: keyword.place,
-                    flexible: None,
-                })
-            }
-            "unchecked" => {
-                self.program.unchecked = true;
-                expect_end(operands)
-            }
-            _ => self.structured(keyword, &name, operands, follow),
-        }
+impl Assignment {
+    pub(super) fn of(&self, symbol: SymbolId) -> (Bank, u8) {
+        self.0[symbol.0]
     }
-
-    /// A copy of `tokens` in which each word knows its declaration, if it has one.
-    pub(super) fn bind(&mut self, tokens: &[Token]) -> Vec<Token> {
-        if tokens.iter().any(|token| token.is("#")) {
-            tokens.iter().for_each(|token| self.note_label_scopes(token.home));
-        }
-        tokens
-            .iter()
-            .map(|token| Token { symbol: self.lookup(token).map(|(id, _)| id), ..token.clone() })
-            .collect()
-    }
-
-    fn lookup(&self, name: &Token) -> Option<(SymbolId, usize)> {
-        self.visible.get(&name.text.to_ascii_lowercase()).filter(|_| name.kind == Kind::Word)?.last().copied()
-    }
-
-    fn note_label_scopes(&mut self, home: Expansion) {
-        self.program.label_scopes.entry(home).or_insert_with(|| self.sources.label_scopes(home).collect());
-    }
-
-    pub(super) fn push(&mut self, statement: Statement) -> Outcome<()> {
-        let Program { profile, statements, .. } = &mut self.program;
-        if profile.start.checked_add(statements.len() + PADDING_WORDS).is_none() {
-            let text = format!(
-                "the program runs past address {}, the last that a branch can name",
-                Address::LIMIT - 1
-            );
-            return Err(Message::error(statement.place, text));
-        }
-        statements.push(statement);
-        Ok(())
-    }
-
-    pub(super) fn define_label(&mut self, name: &Token) -> Outcome<()> {
-        let scope = self.sources.label_scopes(name.home).next().unwrap_or_default();
-        self.labelled = self.program.statements.len();
-        let definitions = self.program.labels.entry(name.text.to_ascii_lowercase()).or_default();
-        match definitions.insert(scope, (self.labelled, name.place)) {
-            Some((_, first)) => Err(name
-                .error(format!("the label `{}#` is defined twice", name.text))
-                .also(first, "first defined here")),
-            None => Ok(()),
-        }
-    }
-
-    /// Ends the innermost block, which must be one that `closer` ends.
-    pub(super) fn close(&mut self, keyword: &Token, closer: &str) -> Outcome<(Token, Open)> {
-        match self.open.pop() {
-            Some((opener, open)) if open.closer() == closer => Ok((opener, open)),
-            Some((opener, open)) => {
-                let text = format!("expected `.{}` before this `.{}`", open.closer(), keyword.text);
-                Err(keyword.error(text).also(opener.place, "this is still open"))
-            }
-            None => Err(keyword.error(format!("nothing is open for this `.{}`", keyword.text))),
-        }
-    }
-
-    /// Adds a symbol that no name refers to yet.
-    pub(super) fn add_symbol(&mut self, name: &Token, class: Class) -> Outcome<SymbolId> {
-        let symbols = &mut self.program.symbols;
-        if symbols.len() == MAX_SYMBOLS {
-            return Err(name.error(format!("a program may declare {MAX_SYMBOLS} registers at most")));
-        }
-        symbols.push(Symbol {
-            name: name.clone(),
-            class,
-            length: None,
-            bank: None,
-            number: None,
-            is_volatile: false,
-            previous: None,
-            next: None,
-        });
-        Ok(SymbolId(symbols.len() - 1))
-    }
-
-    fn declare(&mut self, name: &Token, class: Option<Class>, length: Option<usize>) -> Outcome<SymbolId> {
-        if name.kind != Kind::Word || is_shared_name(&name.text) {
-            return Err(name.error(format!("`{}` cannot be the name of a register", name.text)));
-        }
-        let depth = self
-            .open
-            .iter()
-            .rposition(|(_, open)| matches!(open, Open::Scope { .. }))
-            .map_or(0, |index| index + 1);
-        if let Some((rival, _)) = self.lookup(name).filter(|&(_, rival_depth)| rival_depth == depth) {
-            let message = name.error(format!("`{}` is already declared in this scope", name.text));
-            return Err(message
-                .also(self.program.symbol(rival).name.place, "first declared here")
-                .help("open a scope with `.begin` to shadow it"));
-        }
-        let class = class.unwrap_or(if name.text.starts_with('$') { Class::Xfer } else { Class::Gpr });
-        let first = self.add_symbol(name, class)?;
-        self.program.symbols[first.0].length = length;
-        for index in 1..length.unwrap_or(1) {
-            let element = self.add_symbol(&name.replaced_by(&format!("{}[{index}]", name.text)), class)?;
-            if class == Class::Xfer {
-                self.link(SymbolId(element.0 - 1), element, name)?;
-            }
-        }
-        let key = name.text.to_ascii_lowercase();
-        self.visible.entry(key.clone()).or_default().push((first, depth));
-        if let Some((_, Open::Scope { names, .. })) = depth.checked_sub(1).map(|index| &mut self.open[index])
-        {
-            names.push(key);
-        }
-        Ok(first)
-    }
-
-    /// Declares `name` or `name[length]` for each in a list, whose commas are optional.
-    fn declare_all(&mut self, mut list: &[Token], class: Option<Class>) -> Outcome<()> {
-        while let Some(name) = next_item(&mut list) {
-            let mut length = None;
-            if list.first().is_some_and(|open| open.is("[")) {
-                let (inner, rest) = bracketed(list)?;
-                list = rest;
-                length = match expr::evaluate(inner, name.place, &expr::not_constant)? {
-                    length @ 1..=MAX_ARRAY_LENGTH => Some(length as usize),
-                    _ => {
-                        return Err(
-                            name.error(format!("an array has from 1 to {MAX_ARRAY_LENGTH} registers"))
-                        );
-                    }
-                };
-            }
-            self.declare(name, class, length)?;
-        }
-        Ok(())
-    }
-
-    fn make_volatile(&mut self, mut list: &[Token]) -> Outcome<()> {
-        while let Some(name) = next_item(&mut list) {
-            let id =
-                name.symbol.ok_or_else(|| name.error(format!("`{}` is not declared here", name.text)))?;
-            let length = self.program.symbol(id).length.unwrap_or(1);
-            self.program.symbols[id.0..][..length].iter_mut().for_each(|symbol| symbol.is_volatile = true);
-            if list.first().is_some_and(|open| open.is("[")) {
-                list = bracketed(list)?.1;
-            }
-        }
-        Ok(())
-    }
-
-    /// The visible symbol of this name, or else a new one.
-    fn find_or_declare(&mut self, name: &Token, class: Class, wanted: &str) -> Outcome<SymbolId> {
-        let id = self.lookup(name).map_or_else(|| self.declare(name, None, None), |(id, _)| Ok(id))?;
-        if self.program.symbol(id).class == class {
-            Ok(id)
-        } else {
-            Err(name.error(format!("`{}` is not {wanted}", name.text)))
-        }
-    }
-
-    /// `.areg name`, `.areg name number`, or a list of them.
-    fn place_in_bank(&mut self, mut list: &[Token], bank: Bank, keyword: &Token) -> Outcome<()> {
-        while let Some(name) = next_item(&mut list) {
-            let id = self.find_or_declare(name, Class::Gpr, "a general-purpose register")?;
-            list = &list[list.iter().take_while(|token| token.is(",") || token.is("=")).count()..];
-            let length = match list.first() {
-                Some(open) if open.is("(") => list.len() - bracketed(list)?.1.len(),
-                next => next.is_some_and(|next| next.kind == Kind::Number).into(),
-            };
-            let (number, rest) = list.split_at(length);
-            list = rest;
-            let number =
-                (length > 0).then(|| expr::evaluate(number, name.place, &expr::not_constant)).transpose()?;
-            let symbol = &mut self.program.symbols[id.0];
-            if let Some((_, first)) = symbol.bank.replace((bank, keyword.place.to(name.place))) {
-                return Err(name
-                    .error(format!("`{}` is placed twice", name.text))
-                    .also(first, "first placed here"));
-            }
-            if symbol.length.is_some()
-                || number.is_some_and(|number| !(0..Gpr::PER_BANK.into()).contains(&number))
-            {
-                return Err(name.error("only a single register can be placed, at a number from 0 to 31"));
-            }
-            symbol.number = number.map(|number| number as u8);
-        }
-        Ok(())
-    }
-
-    fn order_xfers(&mut self, mut list: &[Token]) -> Outcome<()> {
-        let mut previous = None;
-        while let Some(name) = next_item(&mut list) {
-            let first =
-                self.find_or_declare(name, Class::Xfer, "a transfer register, whose name starts with `$`")?;
-            let last = SymbolId(first.0 + self.program.symbol(first).length.unwrap_or(1) - 1);
-            if let Some(previous) = previous.replace(last) {
-                self.link(previous, first, name)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn link(&mut self, first: SymbolId, second: SymbolId, at: &Token) -> Outcome<()> {
-        let symbols = &mut self.program.symbols;
-        let closes_a_circle =
-            std::iter::successors(Some(second), |id| symbols[id.0].next).any(|id| id == first);
-        if closes_a_circle
-            || symbols[first.0].next.replace(second).is_some_and(|other| other != second)
-            || symbols[second.0].previous.replace(first).is_some_and(|other| other != first)
-        {
-            let [first, second] = [first, second].map(|id| &symbols[id.0].name.text);
-            return Err(at.error(format!("putting `{second}` after `{first}` contradicts an earlier order")));
-        }
-        Ok(())
-    }
-}
-
-fn next_item<'t>(list: &mut &'t [Token]) -> Option<&'t Token> {
-    std::iter::from_fn(|| list.split_off_first()).find(|token| !token.is(","))
 }

@@ -1,7 +1,6 @@
 //! The shape that every instruction has: `mnemonic[argument, ...], option, option[argument]`.
 
-use super::Outcome;
-use super::diagnostic::{Message, Place};
+use super::diagnostic::{Message, Outcome, Span};
 use super::lexer::{Token, bracketed, expect_end, glued, place_of, split_commas};
 
 type Argument<'a> = &'a [Token];
@@ -13,11 +12,11 @@ pub(super) struct Clause {
     pub(super) name: String,
     /// None is empty.
     pub(super) arguments: Vec<Vec<Token>>,
-    pub(super) place: Place,
+    pub(super) place: Span,
 }
 
 impl Clause {
-    fn parse(tokens: &[Token], near: Place) -> Outcome<Clause> {
+    fn parse(tokens: &[Token], near: Span) -> Outcome<Clause> {
         let place = place_of(tokens, near);
         let (name, list) =
             tokens.split_at(tokens.iter().position(|token| token.is("[")).unwrap_or(tokens.len()));
@@ -76,14 +75,14 @@ impl Clause {
 pub(super) struct Statement {
     pub(super) instruction: Clause,
     pub(super) options: Vec<Clause>,
-    pub(super) place: Place,
+    pub(super) place: Span,
     /// Set if structured code made it and could copy its right operand instead: its number among such statements.
     pub(super) flexible: Option<usize>,
 }
 
 impl Statement {
     pub(super) fn parse(tokens: &[Token]) -> Outcome<Statement> {
-        let place = place_of(tokens, Place::default());
+        let place = place_of(tokens, Span::default());
         let mut clauses = split_commas(tokens).into_iter().map(|clause| Clause::parse(clause, place));
         let instruction = clauses.next().unwrap_or_else(|| Clause::parse(&[], place))?;
         Ok(Statement { instruction, options: clauses.collect::<Outcome<_>>()?, place, flexible: None })

@@ -3,43 +3,16 @@
 //! A condition becomes branches directly, so `&&` and `||` stop early. Values inside it that need a
 //! register get a symbol of their own, which is allocated like any other.
 
-use super::Outcome;
+use super::builder::{Builder, Construct, Open};
+use super::diagnostic::Outcome;
 use super::expr::{self, Expr};
 use super::lexer::{Line, Token, directive, expect_end};
-use super::program::{Builder, Class, Open};
+use super::program::Class;
 use super::statement::{Clause, Statement};
 use crate::ImmedKind;
 
 /// The tokens of one operand of a generated instruction.
 type Operand = Vec<Token>;
-
-/// The labels of an open construct.
-pub(super) enum Construct {
-    /// `next` starts the following branch, until `.else` has taken it.
-    If {
-        next: Option<Token>,
-        end: Token,
-    },
-    While {
-        top: Token,
-        end: Token,
-    },
-    Repeat {
-        top: Token,
-        test: Token,
-        end: Token,
-    },
-}
-
-impl Construct {
-    pub(super) fn closer(&self) -> &'static str {
-        match self {
-            Construct::If { .. } => "endif",
-            Construct::While { .. } => "endw",
-            Construct::Repeat { .. } => "until",
-        }
-    }
-}
 
 impl Builder<'_, '_> {
     /// Lowers the directive `name`, which is an error unless it is one of structured code.

@@ -1,7 +1,6 @@
 //! Reading the instructions that transfer control or data: branches, `ctx_arb` and commands.
 
-use super::Outcome;
-use super::diagnostic::Message;
+use super::diagnostic::{Message, Outcome};
 use super::lexer::{Kind, Token, glued, spelled};
 use super::operand::{Reader, Role, error_at};
 use super::statement::Clause;

@@ -107,8 +107,9 @@ pub(super) fn encode(form: Form) -> Encoded {
                 | target_fields(target)?
         }
         Form::BranchByte { source, byte, value, equal, target, .. } => {
+            // The vendor's assembler has the register in field B unless its bank forbids that.
             Format::BranchByte.base()
-                | place(Restricted, source.into(), Operand::Imm(value))?.bits
+                | place(Restricted, Operand::Imm(value), source.into())?.bits
                 | branch::BYTE.put(within("byte number", byte, 0..=3)?)
                 | branch::BYTE_EQUAL.put(equal)
                 | target_fields(target)?
@@ -280,7 +281,8 @@ fn encode_context_swap(wake: Wake, resume: Option<Address>) -> Encoded {
         Wake::All(signals) => context_swap::SIGNALS.put(signals),
         Wake::Any(signals) => context_swap::SIGNALS.put(signals) | context_swap::ANY.put(true),
         Wake::Voluntary => context_swap::SIGNALS.put(1u8),
-        Wake::Kill => 0,
+        // The vendor's assembler sets this bit. All of no signals might count as having arrived.
+        Wake::Kill => context_swap::ANY.put(true),
         Wake::Breakpoint => context_swap::BREAKPOINT.put(true),
         Wake::Preset => context_swap::NO_LOAD.put(true),
     };

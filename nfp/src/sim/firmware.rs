@@ -236,7 +236,9 @@ impl Call<'_, '_> {
             }
             Helper::Delete => helper_result(self.firmware.world.maps.delete(map, &key)),
             _ => {
-                let value = self.firmware.world.maps.lookup(map, &key);
+                let Firmware { world, profile, .. } = &*self.firmware;
+                let exists = |&value: &_| profile.maps.creates_array_entries || world.maps.is_written(value);
+                let value = world.maps.lookup(map, &key).filter(exists);
                 let [low, high] = value.map_or([0, 0], |value| self.firmware.memory.pointer_to(value));
                 u64::from(high) << 32 | u64::from(low)
             }

@@ -32,7 +32,7 @@ const MAX_BYTES: usize = 128;
 
 /// Where a command acts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum MemoryAddress {
     /// An offset in the packet's buffer.
     Buffer(usize),
     Value(ValueHandle, usize),
@@ -42,7 +42,7 @@ pub(super) enum Place {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Access {
     pub(super) request: Request,
-    place: Place,
+    place: MemoryAddress,
     xfer: usize,
 }
 
@@ -50,8 +50,10 @@ impl Access {
     /// Whether the order of the two matters.
     pub(super) fn conflicts_with(&self, other: &Access) -> bool {
         let (ours, theirs) = match (self.place, other.place) {
-            (Place::Buffer(ours), Place::Buffer(theirs)) => (ours, theirs),
-            (Place::Value(value, ours), Place::Value(other, theirs)) if value == other => (ours, theirs),
+            (MemoryAddress::Buffer(ours), MemoryAddress::Buffer(theirs)) => (ours, theirs),
+            (MemoryAddress::Value(value, ours), MemoryAddress::Value(other, theirs)) if value == other => {
+                (ours, theirs)
+            }
             _ => return false,
         };
         let commute = matches!(
@@ -140,18 +142,18 @@ impl Memory {
         ]
     }
 
-    pub(super) fn buffer_place(address: u32) -> Result<Place, Problem> {
+    pub(super) fn buffer_place(address: u32) -> Result<MemoryAddress, Problem> {
         let offset = address.checked_sub(BUFFER_ADDRESS).filter(|&offset| offset < BUFFER_SIZE);
-        Ok(Place::Buffer(offset.ok_or(Problem::NotInBuffer(address))? as usize))
+        Ok(MemoryAddress::Buffer(offset.ok_or(Problem::NotInBuffer(address))? as usize))
     }
 
-    pub(super) fn value_place(&self, low: u32, high: u32) -> Result<Place, Problem> {
+    pub(super) fn value_place(&self, low: u32, high: u32) -> Result<MemoryAddress, Problem> {
         let address = (u64::from(high) << 8) + u64::from(low);
         let place = || {
             let number = (address >> VALUE_WINDOW_BITS).checked_sub(FIRST_VALUE_WINDOW)? as usize;
             let offset =
                 (address as usize % (1 << VALUE_WINDOW_BITS)).checked_sub(offset_in_window(number))?;
-            Some(Place::Value(*self.values.get(number)?, offset))
+            Some(MemoryAddress::Value(*self.values.get(number)?, offset))
         };
         place().ok_or(Problem::NotInValue(address))
     }
@@ -189,10 +191,10 @@ impl Memory {
         let Access { request, place, xfer } = access;
         let registers = xfer..xfer + request.xfers();
         match (request, place) {
-            (Request::Read { .. }, Place::Buffer(start)) => {
+            (Request::Read { .. }, MemoryAddress::Buffer(start)) => {
                 self.highest_read = self.highest_read.max(start + request.bytes())
             }
-            (Request::Read { .. }, Place::Value(..)) => {}
+            (Request::Read { .. }, MemoryAddress::Value(..)) => {}
             _ => self.note_effect()?,
         }
         match request {
@@ -240,17 +242,17 @@ impl Memory {
     /// Fills `bytes`, and clears those of `undefined` that stand for defined ones.
     pub(super) fn read(
         &self,
-        place: Place,
+        place: MemoryAddress,
         bytes: &mut [u8],
         undefined: &mut [u8],
         lowest_start: usize,
         world: &World,
     ) -> Result<(), Problem> {
         let (source, defined, start) = match place {
-            Place::Buffer(start) => {
+            MemoryAddress::Buffer(start) => {
                 (world.packet.buffer(), lowest_start.min(self.lowest_write)..self.arrival.end, start)
             }
-            Place::Value(handle, start) => {
+            MemoryAddress::Value(handle, start) => {
                 let value = world.maps.value(handle);
                 if start >= value.len() || start + bytes.len() > value.len() + VALUE_OVERREAD {
                     return Err(Problem::OutsideValue { start, end: start + bytes.len(), size: value.len() });
@@ -264,13 +266,13 @@ impl Memory {
             bytes[filled.clone()].copy_from_slice(&source[available.clone()]);
             undefined[filled].fill(0);
         }
-        if let Place::Buffer(_) = place {
+        if let MemoryAddress::Buffer(_) = place {
             let read = start..start + bytes.len();
             for &(offset, value) in self.assumed.iter().filter(|(offset, _)| read.contains(offset)) {
                 (bytes[offset - start], undefined[offset - start]) = (value, 0);
             }
         }
-        if let Place::Value(handle, _) = place {
+        if let MemoryAddress::Value(handle, _) = place {
             for word in available.start / 4..available.end.div_ceil(4) {
                 if self.word_uses.get(&(handle.map, word)) == Some(&WordUse::Counter) {
                     undefined[(4 * word).max(start) - start..(4 * word + 4).min(available.end) - start]
@@ -283,13 +285,13 @@ impl Memory {
 
     fn write(
         &mut self,
-        place: Place,
+        place: MemoryAddress,
         bytes: &[u8],
         world: &mut World,
         profile: &Profile,
     ) -> Result<(), Problem> {
         match place {
-            Place::Buffer(start) => {
+            MemoryAddress::Buffer(start) => {
                 let range = start..start + bytes.len();
                 if start < self.arrival.start.min(profile.adjust_head.min_offset as usize)
                     || range.end > self.arrival.end
@@ -299,7 +301,7 @@ impl Memory {
                 self.lowest_write = self.lowest_write.min(start);
                 world.packet.buffer_mut()[range].copy_from_slice(bytes);
             }
-            Place::Value(handle, start) => {
+            MemoryAddress::Value(handle, start) => {
                 value_bytes(world, handle, start, bytes.len())?.copy_from_slice(bytes);
                 self.note_store(handle.map, start, bytes)?;
             }
@@ -307,8 +309,14 @@ impl Memory {
         Ok(())
     }
 
-    fn add(&mut self, place: Place, size: usize, addend: u64, world: &mut World) -> Result<(), Problem> {
-        let Place::Value(handle, start) = place else {
+    fn add(
+        &mut self,
+        place: MemoryAddress,
+        size: usize,
+        addend: u64,
+        world: &mut World,
+    ) -> Result<(), Problem> {
+        let MemoryAddress::Value(handle, start) = place else {
             return Err(Problem::NotModelled("atomic additions outside map values"));
         };
         let counter = value_bytes(world, handle, start, size)?;

@@ -1,4 +1,4 @@
-//! The assembler, judged by GNU's text, by the driver's bits and by what its images do.
+//! The assembler, checked against GNU's text, the driver's bits and what its images do.
 
 use std::fs;
 
@@ -190,7 +190,7 @@ fn conditions_mean_what_they_do_in_c() {
 fn registers_are_shared_only_where_that_is_safe() {
     for seed in 0..30 {
         let mut random = fastrand::Rng::with_seed(seed);
-        let mut source = ".reg total turns\nimmed[gprB_22, 0x3fff]\nalu[gprB_22, gprB_22, AND, *l$index1]\nimmed[total, 0]\n".to_owned();
+        let mut source = ".reg total iterations\nimmed[gprB_22, 0x3fff]\nalu[gprB_22, gprB_22, AND, *l$index1]\nimmed[total, 0]\n".to_owned();
         let (mut live, mut expected) = (Vec::new(), 0);
         for name in 0..150 {
             let value = random.u32(..256);
@@ -203,12 +203,12 @@ fn registers_are_shared_only_where_that_is_safe() {
             }
             if live.len() > 5 {
                 let (name, value) = live.swap_remove(random.usize(..live.len()));
-                let turns = random.u32(1..4);
+                let iterations = random.u32(1..4);
                 source += &format!(
-                    "immed[turns, {turns}]\n.repeat\n.begin\n.reg copy\nalu[copy, --, B, r{name}]\nalu[total, total, +, copy]\n.end\n\
-                     alu[turns, turns, -, 1]\n.until (turns == 0)\n"
+                    "immed[iterations, {iterations}]\n.repeat\n.begin\n.reg copy\nalu[copy, --, B, r{name}]\nalu[total, total, +, copy]\n.end\n\
+                     alu[iterations, iterations, -, 1]\n.until (iterations == 0)\n"
                 );
-                expected += turns * value;
+                expected += iterations * value;
             }
         }
         source += &format!(

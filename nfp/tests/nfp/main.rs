@@ -1,4 +1,4 @@
-//! The microengine against its judges: the driver's images, the kernel's results and GNU's disassembler.
+//! The microengine against its references: the driver's images, the kernel's results and GNU's disassembler.
 
 mod assembler;
 mod driver;

@@ -6,14 +6,13 @@
 
 use std::collections::BTreeSet;
 
-use super::allocate::Assignment;
 use super::flow::always_leaves;
-use super::program::Program;
+use super::program::{Assignment, Program};
 use super::statement::Statement;
-use super::{ends_with_padding, instruction, lexer};
+use super::{instruction, lexer};
 use crate::image::with_ecc;
 use crate::insn::layout::INSTRUCTION_MASK;
-use crate::{Address, Dest, Form, Image, ImmedKind, Insn, Profile, Trust, gnu, hazard};
+use crate::{Address, Dest, Form, Image, ImmedKind, Insn, PADDING_WORDS, Profile, Trust, gnu, hazard};
 
 /// How many words before a call its return address may be loaded, if a branch leads there as well.
 const CALL_SET_UP: usize = 3;
@@ -158,4 +157,14 @@ impl<'a> Labels<'a> {
         };
         renamed.unwrap_or(text)
     }
+}
+
+/// Whether the words end with padding of their own, as a listing of a whole image does.
+pub(super) fn ends_with_padding(words: &[u64]) -> bool {
+    let nops = words.iter().rev().take_while(|&&word| Insn::decode(word) == Some(Insn::NOP)).count();
+    let body = &words[..words.len() - nops];
+    // A branch's defer slots may be nops too.
+    let slots_after =
+        |(distance, &word)| usize::from(Insn::decode(word)?.form().defer()).checked_sub(distance);
+    nops >= PADDING_WORDS + body.iter().rev().take(3).enumerate().filter_map(slots_after).max().unwrap_or(0)
 }

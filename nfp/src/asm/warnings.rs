@@ -1,13 +1,15 @@
 //! Warns of reads that will not find the value which the source seems to expect.
 
+use std::collections::BTreeSet;
+
 use rustc_hash::FxHashMap;
 
-use super::allocate::{fixed_gpr, request};
-use super::diagnostic::{Message, Sources};
+use super::diagnostic::{Message, SourceMap};
 use super::flow::Flow;
-use super::instruction::Draft;
-use super::operand::{Mention, Role, Subject};
-use super::program::{Class, Program, Symbol, SymbolId};
+use super::instruction::{Draft, request};
+use super::lexer::SymbolId;
+use super::operand::{Mention, Role, Subject, fixed_gpr};
+use super::program::{Class, Program, Symbol};
 use crate::Gpr;
 use crate::insn::Request;
 
@@ -20,7 +22,7 @@ struct Traffic<'a> {
     reads: Vec<(usize, &'a Mention)>,
 }
 
-pub(super) fn warn(program: &Program, drafts: &[Draft], flow: &Flow, sources: &mut Sources) {
+pub(super) fn lost_values(program: &Program, drafts: &[Draft], flow: &Flow, sources: &mut SourceMap) {
     let all = survey(program, drafts);
     let place = |id: usize| fixed_gpr(program, Subject::Symbol(SymbolId(id)));
     let mut placed: FxHashMap<Gpr, Vec<(usize, &Symbol)>> = FxHashMap::default();
@@ -90,4 +92,26 @@ fn survey<'a>(program: &Program, drafts: &'a [Draft]) -> Vec<Traffic<'a>> {
         }
     }
     all
+}
+
+/// Warns of each name that was written outside a macro, and means a register declared inside it.
+pub(super) fn captures(program: &Program, drafts: &[Draft], sources: &mut SourceMap) {
+    let mut warned = BTreeSet::new();
+    for name in drafts.iter().flat_map(|draft| &draft.mentions).map(|mention| &mention.name) {
+        let Some(id) = name.symbol else { continue };
+        let declaration = &program.symbol(id).name;
+        let Some((call, macro_name)) = sources.enclosing_macro(declaration.home) else { continue };
+        if sources.is_within(name.place.expansion, call)
+            && !sources.is_within(name.home, call)
+            && warned.insert(id)
+        {
+            let text =
+                format!("the local register `{}` of macro `{macro_name}` captures an argument", name.text);
+            let message = Message::warning(name.place, text)
+                .label(format!("this is the macro's `{}`, not the caller's", name.text))
+                .also(declaration.place, "declared here")
+                .help("rename one of the two");
+            sources.report(message);
+        }
+    }
 }
