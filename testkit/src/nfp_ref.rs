@@ -73,8 +73,12 @@ fn text_of(command: &mut Command) -> String {
 
 /// Offloads every XDP and TC program of the files, in order. A file that is not ELF is plain bytecode.
 pub fn offload(files: impl IntoIterator<Item = impl AsRef<OsStr>>, zext_all: bool) -> Vec<Offload> {
-    let arguments = ["--timeout", "3600", "offload", "--json"];
-    let text = text_of(command().args(arguments).args(zext_all.then_some("--zext-all")).args(files));
+    offload_with(files, zext_all.then_some("--zext-all").as_slice())
+}
+
+/// The same, with any `options` of `nfp-ref offload`.
+pub fn offload_with(files: impl IntoIterator<Item = impl AsRef<OsStr>>, options: &[&str]) -> Vec<Offload> {
+    let text = text_of(command().args(["--timeout", "3600", "offload", "--json"]).args(options).args(files));
     text.lines()
         .map(|line| serde_json::from_str(line).expect("nfp-ref prints a JSON object a line"))
         .collect()
@@ -82,6 +86,14 @@ pub fn offload(files: impl IntoIterator<Item = impl AsRef<OsStr>>, zext_all: boo
 
 /// Offloads programs that come from no file. There is no BTF, so every function counts as static.
 pub fn offload_programs<'a>(programs: impl IntoIterator<Item = &'a Program>, zext_all: bool) -> Vec<Offload> {
+    offload_programs_with(programs, zext_all.then_some("--zext-all").as_slice())
+}
+
+/// The same, with any `options` of `nfp-ref offload`.
+pub fn offload_programs_with<'a>(
+    programs: impl IntoIterator<Item = &'a Program>,
+    options: &[&str],
+) -> Vec<Offload> {
     let folder = tempfile::tempdir().expect("a temporary folder can be made");
     let write = |(index, program): (usize, &Program)| {
         let mut code = program.code.encode().expect("the program can be encoded");
@@ -99,7 +111,7 @@ pub fn offload_programs<'a>(programs: impl IntoIterator<Item = &'a Program>, zex
         std::fs::write(&path, spec.to_string()).expect("a temporary file can be written");
         path
     };
-    offload(programs.into_iter().enumerate().map(write), zext_all)
+    offload_with(programs.into_iter().enumerate().map(write), options)
 }
 
 /// GNU's disassembly of a file of little-endian words.
