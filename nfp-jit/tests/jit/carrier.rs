@@ -33,11 +33,6 @@ fn a_carrier_is_found_again_and_changes_nothing() {
 #[test]
 fn version_1_still_runs() {
     let case: Case = VERSION_1.parse().unwrap();
-    std::fs::write(
-        "/tmp/jit/carrier.v1.bpf",
-        Case { program: embedded(&case.program).0, ..case.clone() }.to_string(),
-    )
-    .unwrap();
     let carrier = Carrier::find(&case.program).unwrap().unwrap();
     let image = carrier.link(&case.program.maps, &Profile::default()).unwrap();
     let (outcome, _) = simulate(&case, &image, Trust::Settled).unwrap();

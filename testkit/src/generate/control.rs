@@ -5,7 +5,7 @@ use xdpfit_bpf::{Cond, Operand, Reg, Width};
 use super::Generator;
 use super::frame::{CONTEXT_SLOT, Frame, Region, Span, low};
 
-/// The verifier walks every turn of a loop, and every call.
+/// The verifier walks every iteration of a loop, and every call.
 const MAX_LOOPS: usize = 2;
 const MAX_CALL_DEPTH: usize = 2;
 const MAX_CALLEES: usize = 4;
@@ -71,11 +71,11 @@ impl Generator {
     pub(super) fn counted_loop(&mut self) -> Option<()> {
         let counter = self.spare().filter(|_| self.frame.loops < MAX_LOOPS)?;
         let [top, next, done] = [self.label(), self.label(), self.label()];
-        let (turns, name) =
+        let (iterations, name) =
             (self.rng.u8(1..=4), if self.rng.bool() { low(counter) } else { counter.to_string() });
         let (start, step) = match self.rng.u8(..3) {
-            0 => (format!("{name} = 0"), format!("{name} += 1\nif {name} < {turns}")),
-            1 => (format!("{name} = {turns}"), format!("{name} += -1\nif {name} != 0")),
+            0 => (format!("{name} = 0"), format!("{name} += 1\nif {name} < {iterations}")),
+            1 => (format!("{name} = {iterations}"), format!("{name} += -1\nif {name} != 0")),
             _ => (format!("{name} &= 3"), format!("{name} += -1\nif {name} s>= 0")),
         };
         emit!(self, "{start}\n{top}:");
@@ -93,13 +93,13 @@ impl Generator {
         Some(())
     }
 
-    /// Walks a pointer over the packet, to its end or for a number of turns.
+    /// Walks a pointer over the packet, to its end or for a number of iterations.
     pub(super) fn packet_loop(&mut self) -> Option<()> {
         let data = self
             .spare()
             .filter(|_| self.frame.loops == 0 && self.frame.has_context && self.scalars().len() > 6)?;
         let (top, done) = (self.label(), self.label());
-        let (length, turns) = (self.pick(&[1, 2, 4, 7, 16]), self.rng.u8(2..=6));
+        let (length, iterations) = (self.pick(&[1, 2, 4, 7, 16]), self.rng.u8(2..=6));
         self.frame.reserved.push(data);
         let counter = self.spare().expect("more than six registers were free");
         self.frame.reserved.push(counter);
@@ -112,7 +112,7 @@ impl Generator {
         self.frame.loops = MAX_LOOPS;
         self.body_with(Span { region: Region::Packet, base: data, start: 0, length });
         self.frame.loops = 0;
-        emit!(self, "{data} += {length}\n{counter} += 1\nif {counter} < {turns} goto {top}\n{done}:");
+        emit!(self, "{data} += {length}\n{counter} += 1\nif {counter} < {iterations} goto {top}\n{done}:");
         self.frame.reserved.truncate(self.frame.reserved.len() - 2);
         self.refill(&[data, end, limit]);
         Some(())
