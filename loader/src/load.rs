@@ -41,6 +41,8 @@ pub struct LoadRequest<'a> {
     pub keep_maps: bool,
     /// Whether the maps that it does not use are created too, and last as long as it does.
     pub all_maps: bool,
+    /// The image that the program carries. It is attached only if the driver holds just that.
+    pub image: Option<&'a xdpfit_nfp::Relocatable>,
     /// For the [`Record`]. Maps are kept only if the note named [`LoadRequest::LAYOUT`] stays the same.
     pub notes: &'a BTreeMap<String, String>,
 }
@@ -61,6 +63,7 @@ impl<'a> LoadRequest<'a> {
             contents: None,
             keep_maps: false,
             all_maps: false,
+            image: None,
             notes: NO_NOTES,
         }
     }
@@ -130,6 +133,7 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
     let mut record = Record::new(&program.name, request.source, since);
     record.notes.clone_from(request.notes);
     let attachment = created.mark(record, request.mode, request.all_maps)?;
+    request.image.map_or(Ok(()), |image| attachment.require_code(image))?;
     fill(&attachment, request)?;
     pins::pin_program_arrays(&attachment, program)?;
     let kept_maps = if kept_state { Vec::new() } else { inheritance.names() };

@@ -8,6 +8,7 @@
 mod host;
 mod map;
 mod objects;
+mod port;
 mod program;
 
 use std::ffi::c_char;
@@ -20,8 +21,10 @@ pub use host::has_writer;
 pub(crate) use host::{offloads_checksums, raise_locked_memory_limit};
 pub(crate) use map::{Entries, Map, MapExtras};
 pub(crate) use objects::{
-    OpenProgram, bind_map, detach_link, find_xdp_link, map_id, open_map, open_program, pin, program_id,
+    OpenProgram, bind_map, detach_link, find_xdp_link, jited_words, map_id, open_map, open_program, pin,
+    program_id,
 };
+pub use port::Port;
 pub(crate) use program::{ProgramSpec, load_btf, load_program, test_run};
 
 /// The kernel's internal "not supported", which `bpf` lets out though libc has no name for it.

@@ -106,6 +106,19 @@ pub(crate) fn map_id(map: BorrowedFd) -> io::Result<u32> {
     unsafe { info(map, |_| {}) }.map(|info: bpf_map_info| info.id)
 }
 
+/// The code that a JIT has made of the program, in 64-bit words.
+pub(crate) fn jited_words(program: BorrowedFd) -> io::Result<Vec<u64>> {
+    // SAFETY: `program` is a program, and zeros are a valid request.
+    let bytes = unsafe { info::<bpf_prog_info>(program, |_| {}) }?.jited_prog_len;
+    let mut words = vec![0u64; bytes as usize / 8];
+    let ask_for_code = |info: &mut bpf_prog_info| {
+        (info.jited_prog_len, info.jited_prog_insns) = (8 * words.len() as u32, address_mut(&mut words));
+    };
+    // SAFETY: the one pointer comes with its buffer's length.
+    unsafe { info(program, ask_for_code) }?;
+    Ok(words)
+}
+
 /// `command` is one of the `GET_FD_BY_ID` family.
 fn open(command: bpf_cmd, id: u32) -> io::Result<OwnedFd> {
     // SAFETY: those commands take no pointer, and return a descriptor.
