@@ -18,6 +18,7 @@ mod jit;
 mod load;
 mod new;
 mod opt;
+mod rate;
 mod replay;
 mod report;
 mod run;
@@ -84,6 +85,8 @@ enum Command {
     Size(size::Args),
     /// Tell whether the Linux driver will offload a program, and how large it will make it
     Check(check::Args),
+    /// Tell how many packets a second a program can carry, at worst and for a capture
+    Rate(rate::Args),
     /// Explain a code of `check`, with a refused and a fixed example
     Explain(explain::Args),
     /// Rewrite an object so that the stock driver accepts it, in fewer words
@@ -130,6 +133,7 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
         Command::Jit(args) => jit::main(args),
         Command::Size(args) => size::main(args),
         Command::Check(args) => check::main(args),
+        Command::Rate(args) => rate::main(args),
         Command::Explain(args) => explain::main(args),
         Command::Opt(args) => opt::main(args),
         Command::Zext(args) => zext::main(args),

@@ -28,11 +28,14 @@ pub mod capture;
 pub mod check;
 #[doc(hidden)]
 pub mod cli;
+pub mod compile;
 pub mod entries;
 pub mod load;
 mod object_file;
 pub mod opt;
 pub mod packet;
+pub mod ported;
+pub mod rate;
 pub mod rules;
 pub mod run;
 

@@ -178,15 +178,7 @@ impl ObjectFile {
 
     /// How `opt` has ported its maps and split its programs. For any other file it is empty.
     pub fn layout(&self) -> Result<Layout, ReadError> {
-        if !Object::is_elf(&self.bytes) {
-            return Ok(Layout::default());
-        }
-        match Object::section(&self.bytes, Layout::SECTION)
-            .map_err(|error| ReadError::new(&self.name, error))?
-        {
-            Some(json) => Layout::from_json(json).map_err(|error| ReadError::new(&self.name, error)),
-            None => Ok(Layout::default()),
-        }
+        Layout::of_file(&self.bytes).map_err(|error| ReadError::new(&self.name, error))
     }
 
     fn program_names(&self) -> Vec<String> {

@@ -11,6 +11,7 @@ mod library;
 mod opt;
 mod output;
 mod project;
+mod rate;
 mod run;
 mod size;
 mod support;

@@ -11,7 +11,7 @@ use crate::process::run;
 use crate::setup;
 
 const NFP_REF: &str = "tests/nfp-ref/nfp-ref";
-const PYTHON_FILES: [&str; 2] = [NFP_REF, "testkit/c_programs.py"];
+const PYTHON_FILES: [&str; 3] = [NFP_REF, "testkit/c_programs.py", "xtask/paper_rates.py"];
 
 pub(crate) fn everything() -> Result<()> {
     setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
