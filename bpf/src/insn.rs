@@ -103,7 +103,7 @@ impl Operand {
 /// An instruction of RFC 9669.
 ///
 /// Decoding refuses unknown opcodes and reserved fields that are set. Everything else is for a
-/// verifier to judge: writes to R10, constant shifts and divisors, jump targets and map indices.
+/// verifier to check: writes to R10, constant shifts and divisors, jump targets and map indices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "each variant's text form explains its fields")]
 pub enum Insn {

@@ -139,7 +139,7 @@ fn try_create_map(def: &MapDef, home: Home) -> io::Result<Map> {
     if def.kind.on_card() == OnCard::OnHost {
         extras.ifindex = 0;
     }
-    if def.max_entries == 0 && matches!(def.kind.holds(), Holds::Events | Holds::Cpus) {
+    if def.max_entries == 0 && def.kind.holds() == Holds::Events {
         def.max_entries = aya::util::nr_cpus().map_err(|(_, error)| error)? as u32;
     } else if def.max_entries != 0 && def.kind.storage() == Storage::Ring {
         def.max_entries = def.ring_bytes().try_into().unwrap_or(def.max_entries);

@@ -123,11 +123,8 @@ impl Demands {
     };
     pub(crate) const DEVICES: Self = Self::new(exactly(4), Sizes::Either(4, 8), NUMA_NODE | USER_ACCESS);
     /// No kernel is built for more CPUs than this.
-    pub(crate) const CPUS: Self = Self {
-        most_entries: 8192,
-        is_sized_by_loader: true,
-        ..Self::new(exactly(4), Sizes::Either(4, 8), NUMA_NODE)
-    };
+    pub(crate) const CPUS: Self =
+        Self { most_entries: 8192, ..Self::new(exactly(4), Sizes::Either(4, 8), NUMA_NODE) };
     pub(crate) const XDP_SOCKETS: Self = Self::new(exactly(4), exactly(4), NUMA_NODE | USER_ACCESS);
     pub(crate) const SOCKETS: Self = Self::new(exactly(4), Sizes::Either(4, 8), NUMA_NODE | USER_ACCESS);
     pub(crate) const HASH_OF_SOCKETS: Self = Self { key: up_to(512), ..Self::SOCKETS };
@@ -187,8 +184,11 @@ impl MapDef {
             let flag = flag_name(self.flags & PROGRAM_ACCESS);
             return invalid(format!("it has both {flag} and a lock or a timer"), format!("remove {flag}"));
         }
-        match &self.inner {
-            Some(inner) if self.kind.holds() == Holds::Maps => inner.check_as_inner(),
+        match (&self.inner, self.kind.holds()) {
+            (Some(inner), Holds::Maps) => inner.check_as_inner(),
+            (None, Holds::Maps) => {
+                invalid("its inner maps are not declared", "add `__array(values, struct { ... })`")
+            }
             _ => Ok(()),
         }
     }

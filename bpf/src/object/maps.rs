@@ -176,8 +176,11 @@ fn btf_def(
             }
             _ => continue,
         };
-        *field = value
-            .ok_or_else(|| ObjectError::Unlinkable(format!("the `{member}` of map `{name}` is invalid")))?;
+        // A size may be given both as a number and by a type, if they agree.
+        let value = value.filter(|&value| *field == 0 || *field == value);
+        let invalid =
+            || format!("the `{member}` of map `{name}` is invalid, or contradicts another attribute");
+        *field = value.ok_or_else(|| ObjectError::Unlinkable(invalid()))?;
     }
     def.pinned = pinning != 0;
     let declared = |pointer: Option<TypeId>| Some(types.get(btf.pointee(pointer?).ok()??)?.into());

@@ -53,6 +53,7 @@ fn each_attribute_of_each_kind_has_the_kernels_limits() {
             shapes.push(shape([valid[0], 16, valid[2], valid[3] | flags], special));
         }
     }
+    shapes.push("array_of_maps key=4 value=4 entries=1".to_owned());
     for inner in
         ["hash key=0 value=4", "prog_array key=4 value=4", "lru_hash key=4 value=4", "devmap key=4 value=4"]
     {
