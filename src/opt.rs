@@ -19,8 +19,10 @@ use std::collections::BTreeSet;
 
 use xdpfit_bpf::{Object, ObjectEditor, ObjectError};
 use xdpfit_offload::Assessment;
-use xdpfit_offload::rewrite::{self, Mismatch};
+use xdpfit_offload::rewrite::{self, Mismatch, Remedy};
 pub use xdpfit_offload::rewrite::{Change, Optimized, Pass, Preview, Rewritten};
+use xdpfit_offload::split;
+pub use xdpfit_offload::split::{HandOver, HostHalf};
 
 pub use self::names::{MaxEntries, TailCall};
 pub use self::settings::Setting;
@@ -36,6 +38,8 @@ pub struct Options {
     pub port: bool,
     /// With [`Self::port`], also make those after which a packet may be treated differently.
     pub approximate: bool,
+    /// Split a program between the card and the host, if the card cannot run it whole.
+    pub split: bool,
     /// Freeze read-only data into the code, even without [`Self::port`].
     pub freeze: bool,
     /// Values for `const volatile` variables, and for what ported programs cannot ask the card.
@@ -64,6 +68,8 @@ pub struct Outcome {
     pub object: Option<ObjectFile>,
     /// What became of each selected program, and what has changed.
     pub optimized: Optimized,
+    /// For each selected program, the host's half, if it was split.
+    pub hosts: Vec<Option<HostHalf>>,
     /// The programs that the new file lacks.
     pub left_out: Vec<String>,
     /// The maps that are still at fault, and that porting had to leave to the object's other code.
@@ -88,15 +94,20 @@ pub enum Error {
 /// Rewrites the selected programs of `file`.
 ///
 /// Its other programs stay, with the maps that they use, unless that stops the selected ones and they cannot be
-/// fixed themselves.
+/// fixed exactly themselves.
 pub fn optimize(file: &ObjectFile, options: &Options) -> Result<Outcome, Error> {
     let job = Job::new(file, options)?;
-    let together = job.run(options.alone)?;
-    if together.object.is_some() || options.alone || !job.has_unfixable_siblings()? {
-        return Ok(together);
+    if options.split && job.programs.iter().any(split::needs_host) {
+        return job.run(options.alone || job.shares_maps()?, true);
     }
-    let alone = job.run(true)?;
-    Ok(if alone.object.is_some() { alone } else { together })
+    let works = |outcome: &Outcome| outcome.optimized.programs.iter().all(|result| result.after.works());
+    let mut outcome = job.run(options.alone, false)?;
+    let is_held_back = outcome.object.is_none() && !options.alone && job.shares_maps()?;
+    let is_alone = options.alone || (is_held_back && (options.split || job.has_unfixable_siblings()?));
+    if is_alone && !options.alone {
+        outcome = job.run(true, false)?;
+    }
+    if options.split && !works(&outcome) { job.run(is_alone, true) } else { Ok(outcome) }
 }
 
 /// For each selected program with its assessment, what [`optimize`] would do about its findings, and with which
@@ -106,8 +117,38 @@ pub fn preview(
     assessments: &[Assessment],
     options: &Options,
 ) -> Result<Vec<Preview>, Error> {
+    preview_from(Remedy::Rewrite, file, assessments, options)
+}
+
+/// The same, without trying what is milder than `mildest`.
+pub(crate) fn preview_from(
+    mildest: Remedy,
+    file: &ObjectFile,
+    assessments: &[Assessment],
+    options: &Options,
+) -> Result<Vec<Preview>, Error> {
     let job = Job::new(file, options)?;
-    Ok(rewrite::preview(&job.programs, assessments, &options.profile, &job.rewrite_options(false)?))
+    Ok(rewrite::preview(&job.programs, assessments, &options.profile, &job.rewrite_options(false)?, mildest))
+}
+
+/// The mildest command that would split programs of `file`, and where each selected one would hand over.
+pub fn preview_split(
+    file: &ObjectFile,
+    options: &Options,
+) -> Result<Option<(&'static str, Vec<Vec<HandOver>>)>, Error> {
+    let job = Job::new(file, options)?;
+    let mut rewrite_options = job.rewrite_options(false)?;
+    let commands = [("xdpfit opt --split", false), ("xdpfit opt --split --port --approximate", true)];
+    Ok(commands.into_iter().find_map(|(command, is_ported)| {
+        (rewrite_options.port, rewrite_options.approximate) = (is_ported, is_ported);
+        Some((command, split::hand_overs(&job.programs, &options.profile, &rewrite_options)?))
+    }))
+}
+
+/// The selected programs of `file` with `settings` made, and the rewriter's options with those that name no variable.
+pub fn configure(file: &ObjectFile, settings: &[Setting]) -> Result<(Vec<Program>, rewrite::Options), Error> {
+    let options = Options { settings: settings.to_vec(), ..Options::default() };
+    Job::new(file, &options).map(|job| (job.programs, job.common))
 }
 
 struct Job<'a> {
@@ -128,6 +169,12 @@ impl<'a> Job<'a> {
         let mut all =
             if editor.is_some() { Object::parse(file.bytes())?.programs } else { file.programs().to_vec() };
         let variables = editor.as_ref().map(ObjectEditor::variables).transpose()?.unwrap_or_default();
+
+        if options.split && editor.is_none() {
+            return Err(Error::Option(
+                "only an ELF object can hold the two halves of a split program".to_owned(),
+            ));
+        }
 
         let mut common = rewrite::Options::default();
         (common.port, common.approximate, common.freeze) =
@@ -154,15 +201,26 @@ impl<'a> Job<'a> {
         Ok(options)
     }
 
-    fn run(&self, is_alone: bool) -> Result<Outcome, Error> {
-        let options = self.rewrite_options(is_alone)?;
-        let optimized = rewrite::optimize(&self.programs, &self.options.profile, &options)?;
+    fn run(&self, is_alone: bool, is_split: bool) -> Result<Outcome, Error> {
+        let (options, profile) = (self.rewrite_options(is_alone)?, &self.options.profile);
+        let (optimized, hosts) = match is_split {
+            true => {
+                split::split(&self.programs, profile, &options).map(|split| (split.optimized, split.hosts))?
+            }
+            false => (rewrite::optimize(&self.programs, profile, &options)?, vec![None; self.programs.len()]),
+        };
         let will_do = |result: &Rewritten| {
             result.is_fixed() || (self.options.for_jit && result.after.refusal.is_none())
         };
         let left_out = if is_alone { self.sibling_names()? } else { Vec::new() };
-        let object =
-            optimized.programs.iter().all(will_do).then(|| self.write(&optimized, &left_out)).transpose()?;
+        let write = || {
+            let cards = optimized.programs.iter().map(|result| result.program.clone());
+            let programs =
+                Vec::from_iter(cards.chain(hosts.iter().flatten().map(|host| host.program.clone())));
+            let removed = [&left_out[..], optimized.layout.splits()].concat();
+            self.write_programs(&programs, &optimized.layout, &removed)
+        };
+        let object = optimized.programs.iter().all(will_do).then(write).transpose()?;
 
         let foreign = BTreeSet::from_iter(
             options.foreign_maps.iter().map(|map| &self.programs[0].maps[map.index()].name),
@@ -175,7 +233,12 @@ impl<'a> Job<'a> {
                 .filter_map(|finding| Some(&result.program.maps[finding.map?.index()].name))
         });
         let maps_held = at_fault.filter(|name| foreign.contains(name)).cloned().collect();
-        Ok(Outcome { object, optimized, left_out, maps_held })
+        Ok(Outcome { object, optimized, hosts, left_out, maps_held })
+    }
+
+    /// Whether the file has other programs, and maps that must stay as they are for those.
+    fn shares_maps(&self) -> Result<bool, Error> {
+        Ok(!self.sibling_names()?.is_empty() && !self.programs[0].maps.is_empty())
     }
 
     /// The file's other programs, for any hook.
@@ -186,14 +249,13 @@ impl<'a> Job<'a> {
         Ok(names.chain(for_other_hooks.into_iter().map(|(name, _)| name)).collect())
     }
 
-    /// Whether rewriting the whole object would leave some other program refused.
+    /// Whether rewriting the whole object would need more than exact ports.
     fn has_unfixable_siblings(&self) -> Result<bool, Error> {
-        if self.siblings.is_empty() {
-            return Ok(!self.sibling_names()?.is_empty());
+        if self.sibling_names()?.len() > self.siblings.len() {
+            return Ok(true);
         }
-        let all = [&self.programs[..], &self.siblings].concat();
-        let whole = rewrite::optimize(&all, &self.options.profile, &self.common);
-        Ok(self.sibling_names()?.len() > self.siblings.len()
-            || !whole.is_ok_and(|whole| whole.programs.iter().all(Rewritten::is_fixed)))
+        let (all, mut exact) = ([&self.programs[..], &self.siblings].concat(), self.common.clone());
+        exact.approximate = false;
+        Ok(!rewrite::can_fix(&all, &self.options.profile, &exact))
     }
 }

@@ -10,7 +10,7 @@ use crate::lower::emit::{Emitted, emit};
 use crate::lower::{allocate, frame, moves, tails};
 use crate::passes::{addresses, branches, merging, placement, reroll, simplify, stack, threading, transfers};
 use crate::plan::{Pass, Plan};
-use crate::ports::{Porting, counters};
+use crate::ports::{Porting, counters, events};
 use crate::stuck::Stuck;
 
 /// Is shown a function after each step, with the step's name.
@@ -41,6 +41,21 @@ impl Pipeline<'_> {
         Ok(emitted)
     }
 
+    /// Compiles a function that only the kernel need accept. `amend` runs once its addresses are folded.
+    pub(crate) fn compile_for_kernel(
+        mut self,
+        mut body: Body,
+        amend: fn(&mut Body),
+    ) -> Result<Emitted, Stuck> {
+        self.clean_frame(&mut body)?;
+        self.step("amend", Form::Ssa, &mut body, amend)?;
+        self.shrink(&mut body)?;
+        self.lower(&mut body)?;
+        let mut emitted = emit(self.input.program, &[body], self.plan, self.faults)?;
+        emitted.program.maps.clone_from(&self.porting.maps.0);
+        Ok(emitted)
+    }
+
     /// The functions as the ports find them.
     pub(crate) fn prepare(&mut self) -> Result<Vec<Body>, Stuck> {
         let mut bodies = lift(self.input, &self.porting.liberties, self.plan, self.faults)?;
@@ -49,6 +64,10 @@ impl Pipeline<'_> {
             self.clean_frame(body)?;
             if self.porting.is_on {
                 self.step("atomic-counters", Form::Ssa, body, counters::add_atomically)?;
+                let faults = self.faults;
+                self.step("current-cpu", Form::Ssa, body, |body| {
+                    events::send_to_current_cpu(body, |inst| faults.any_at(inst.origin, &[Rule::EventCpu]));
+                })?;
             }
         }
         Ok(bodies)

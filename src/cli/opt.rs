@@ -1,5 +1,6 @@
 //! `xdpfit opt`.
 
+mod hand_over;
 mod ports;
 mod report;
 
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
+pub(crate) use self::hand_over::shares;
 pub(crate) use self::ports::{PortOptions, rewrite_first};
 use self::report::Report;
 use crate::ObjectFile;
@@ -24,6 +26,7 @@ Examples:
   xdpfit opt prog.o -o card.o --port                    Also replace the maps and helpers that the card lacks
   xdpfit opt prog.o -o card.o --port --set limit=1500   ... with a `const volatile` setting changed
   xdpfit opt prog.o -o card.o --port --approximate      ... even where packets may be treated differently
+  xdpfit opt prog.o -o both.o --split                   Leave to the host only what the card cannot do
   xdpfit opt build/ -o card/                            Every object in a folder";
 
 #[derive(clap::Args)]
@@ -36,6 +39,12 @@ pub(crate) struct Args {
     output: PathBuf,
     #[command(flatten)]
     ports: PortOptions,
+    /// Tell what share of this capture's packets and instructions the card's half takes
+    #[arg(long, value_name = "FILE", requires = "split")]
+    pcap: Option<PathBuf>,
+    /// The map entries for that, as for `xdpfit run`
+    #[arg(long, value_name = "FILE", requires = "pcap")]
+    maps: Option<PathBuf>,
     /// Write the program that --prog names without the object's others
     #[arg(long, requires = "prog")]
     alone: bool,
@@ -97,13 +106,19 @@ fn optimize(file: &ObjectFile, options: &opt::Options) -> Result<Outcome> {
 
 fn rewrite_one(file: &ObjectFile, output: &Path, args: &Args, options: &opt::Options) -> Result<Report> {
     let outcome = optimize(file, options)?;
+    let shares = match (&outcome.object, &args.pcap) {
+        (Some(object), Some(pcap)) => shares(object, &outcome.optimized.layout, pcap, args.maps.as_deref())?,
+        _ => Vec::new(),
+    };
     if let Some(object) = &outcome.object {
         if let Some(folder) = output.parent().filter(|_| args.file.is_dir()) {
             fs::create_dir_all(folder).with_context(|| cannot_write(folder))?;
         }
         rewrite_file(output, object.bytes(), Path::new(file.name()))?;
     }
-    Ok(Report::new(file, outcome, options))
+    let mut report = Report::new(file, outcome, options);
+    report.shares = shares;
+    Ok(report)
 }
 
 /// Each object goes to the same place in the output folder as it has in the input folder.
@@ -138,17 +153,4 @@ fn rewrite_folder(args: &Args, options: &opt::Options) -> Result<Status> {
         print_json(&serde_json::json!({ "objects": reports, "unreadable": batch.unreadable }))?;
     }
     Ok(worst)
-}
-
-/// For `load --opt`: the object with `program` rewritten, and that program.
-pub(crate) fn on_the_way_in(
-    path: &Path,
-    bytes: &[u8],
-    selection: &Selection,
-    program: crate::Program,
-    profile: &crate::Profile,
-) -> Result<(Vec<u8>, crate::Program)> {
-    let file = selection.parse(path, bytes)?.select(&program.name)?;
-    let rewritten = rewrite_first(&file, &PortOptions::default().options(profile.clone()))?;
-    Ok((rewritten.bytes().to_vec(), rewritten.program()?.clone()))
 }

@@ -71,11 +71,16 @@ fn find(name: &str, maps: &[MapDef], what: &str, suits: impl Fn(&MapDef) -> bool
     })
 }
 
+/// The sizes that the user gives and, for a map that leaves its size to the loader, one that suits a map with an
+/// entry for each CPU, queue or interface.
 pub(super) fn max_entries(sizes: &[MaxEntries], maps: &[MapDef]) -> Result<BTreeMap<MapId, u32>, String> {
-    sizes
+    const UNSIZED: u32 = 1024;
+    let unsized_maps =
+        (0..).map(MapId).zip(maps).filter(|(_, def)| def.max_entries == 0 && def.kind.has_entries());
+    let given = sizes
         .iter()
-        .map(|size| Ok((find(&size.map, maps, "map", |def| !def.is_global_data())?, size.entries)))
-        .collect()
+        .map(|size| Ok((find(&size.map, maps, "map", |def| !def.is_global_data())?, size.entries)));
+    unsized_maps.map(|(id, _)| Ok((id, UNSIZED))).chain(given).collect()
 }
 
 /// What each program array holds: what the object says, and then what the user does. An array of which neither

@@ -5,7 +5,7 @@ use std::process::Command;
 use goblin::elf::Elf;
 use xdpfit_bpf::{MapKind, Object, Program};
 use xdpfit_testkit::rewritten::with_program;
-use xdpfit_testkit::{Case, corpus, nfp_ref, read, root, skip};
+use xdpfit_testkit::{Case, corpus, loaders, nfp_ref, read, root, skip};
 use xdpfit_world::{Room, Verdict};
 
 use crate::support::{Finished, Scratch, xdpfit};
@@ -41,14 +41,16 @@ fn symbols(path: &Path) -> BTreeSet<String> {
     named.map(|symbol| elf.strtab[symbol.st_name].to_owned()).collect()
 }
 
-/// Loads every program with libbpf, and the first with iproute2 and with aya.
+/// Loads it with each of the usual loaders, and checks that the kernel has its source lines.
 fn check_loads(path: &Path) {
     if skip::without_root() || skip::without_tool("bpftool") || skip::without_tool("ip") {
         return;
     }
+    if !loaders::are_missing() {
+        loaders::check_all(path);
+    }
     let script = r#"bpftool prog loadall "$0" /sys/fs/bpf/all
         bpftool prog dump xlated pinned "/sys/fs/bpf/all/$1" linum | grep -q line_num
-        ip link set dev one xdpgeneric obj "$0" program "$1"
         "$2" load "$0" --prog "$1" --iface two"#;
     in_a_namespace(script, path);
 }

@@ -1,5 +1,8 @@
 //! What `opt` makes of a program, against the program itself: in the kernel, and through the real driver.
 
+mod inlining;
+mod split;
+
 use xdpfit_offload::rewrite::{Options, Pass, Rewritten, optimize};
 use xdpfit_offload::{Guide, Rule};
 use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, roomy_profile, with_program};

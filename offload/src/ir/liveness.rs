@@ -6,7 +6,10 @@ use std::ops::Range;
 use cranelift_entity::EntityRef;
 
 use super::graph::Graph;
-use super::{Block, Body, Inst, Location, Op, Var};
+use super::{Area, Block, Body, Inst, Location, Op, Var};
+
+/// No pointer reaches further down, even with every function inlined.
+const MAX_FRAME: i64 = 1 << 15;
 
 /// Variables by their indices, or [`frame_bytes`].
 pub(crate) type Live = BTreeSet<usize>;
@@ -27,6 +30,16 @@ impl Subject {
                 inst.dst.into_iter().for_each(|var| visit(just(var), true));
             }
             Self::Frame => {
+                let through_pointer = inst.op.accessed().is_none_or(|place| !place.is_in_frame())
+                    && !matches!(inst.op, Op::Store(..));
+                for reach in inst.reach.iter().filter(|reach| through_pointer && reach.area == Area::Frame) {
+                    let span = reach.offsets.span(inst.op.accessed().map_or(1, |place| place.bytes));
+                    visit(
+                        span.end.min(0).unsigned_abs() as usize
+                            ..span.start.clamp(-MAX_FRAME, 0).unsigned_abs() as usize,
+                        false,
+                    );
+                }
                 for location in inst.op.places().into_iter().filter(|location| location.is_in_frame()) {
                     visit(frame_bytes(location), matches!(inst.op, Op::Store(..)));
                 }
@@ -50,7 +63,7 @@ impl Liveness {
         Self::solve(body, graph, Subject::Variables)
     }
 
-    /// The [`frame_bytes`] of a function. Those that a pointer may reach can be live without showing.
+    /// The [`frame_bytes`] of a function. Those that a pointer of unknown reach may read do not show.
     pub(crate) fn of_frame(body: &Body, graph: &Graph) -> Self {
         Self::solve(body, graph, Subject::Frame)
     }

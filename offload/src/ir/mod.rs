@@ -21,7 +21,7 @@ use std::ops::Range;
 use cranelift_entity::entity_impl;
 use smallvec::{SmallVec, smallvec};
 use xdpfit_bpf::helper::Effect;
-use xdpfit_bpf::{AluOp, Cond, Helper, MapId, Reg, Size, Slot, Width};
+use xdpfit_bpf::{AluOp, AtomicOp, Cond, Helper, MapId, Reg, Size, Slot, Width};
 
 pub(crate) use body::Body;
 pub(crate) use builder::{Builder, pieces};
@@ -163,6 +163,11 @@ pub(crate) enum Callee {
     Helper(Helper),
     /// The function that starts at this slot of the input.
     Function(Slot),
+    /// An atomic operation that no card has, on what R1 points to. Its operand is in R2, and what it expects in R3.
+    Atomic {
+        width: Width,
+        op: AtomicOp,
+    },
     /// `LD_ABS` or, with an index in R2, `LD_IND`. The context is its argument in R6.
     LegacyLoad {
         size: Size,
@@ -349,6 +354,7 @@ pub(crate) struct Inst {
     /// The instruction of the input that it stands for, which gives its source line.
     pub(crate) origin: Slot,
     /// For an access of the input that goes through a pointer, where it may start in each area.
+    /// For a call, the bytes that it may access through pointers.
     pub(crate) reach: Vec<Reach>,
 }
 

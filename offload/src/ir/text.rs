@@ -80,6 +80,7 @@ impl Display for Callee {
         match self {
             Self::Helper(helper) => write!(f, "{helper}"),
             Self::Function(start) => write!(f, "function{start}"),
+            Self::Atomic { width, op } => write!(f, "atomic.{}", mnemonic(op, *width)),
             Self::LegacyLoad { size, offset } => write!(f, "legacy_load[{offset}; {}]", size.bytes()),
         }
     }

@@ -68,8 +68,13 @@ pub(crate) fn legalize(body: &mut Body) -> Traits {
     for block in body.blocks.keys() {
         let (mut end, origin) = (body[block].end, body[block].origin);
         let last = body.rebuild(block, |builder, insts| {
-            let mut legalizer =
-                Legalizer { builder, traits: &mut traits, provenance: &provenance, constants: Vec::new() };
+            let mut legalizer = Legalizer {
+                builder,
+                traits: &mut traits,
+                provenance: &provenance,
+                uses: &uses,
+                constants: Vec::new(),
+            };
             insts.into_iter().for_each(|inst| legalizer.instruction(inst));
             legalizer.builder.origin = origin;
             legalizer.end(&mut end);
@@ -95,6 +100,7 @@ struct Legalizer<'a, 'b> {
     builder: &'a mut Builder<'b>,
     traits: &'a mut Traits,
     provenance: &'a Provenance,
+    uses: &'a Uses,
     /// The constants that are in variables, since the last call in this block.
     constants: Vec<(u64, Var)>,
 }
@@ -150,6 +156,10 @@ impl Legalizer<'_, '_> {
                 }
                 self.constants.clear();
                 self.builder.assign(Var::of(Reg::R0), inst.op);
+                // Some helpers leave nothing in R0 that may be read.
+                if inst.dst.is_none_or(|dst| self.uses.counts[dst] == 0) {
+                    return;
+                }
                 inst.op = Op::copy(Var::of(Reg::R0));
             }
             _ => {}

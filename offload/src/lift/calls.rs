@@ -6,7 +6,7 @@ use xdpfit_verifier_sim::{Context, Kinds, Region, SlotFacts};
 
 use super::Step;
 use crate::Rule;
-use crate::ir::{Area, Argument, Callee, End, Op, Test, Value};
+use crate::ir::{Area, Argument, Callee, End, Inst, Op, Test, Value};
 use crate::plan::Pass;
 use crate::stuck::Stuck;
 
@@ -118,15 +118,26 @@ impl Step<'_, '_, '_> {
 
     /// `map` is the register with the helper's map, and which that is.
     fn call_with(&mut self, helper: Helper, map: Option<(Reg, MapId)>) -> Result<Op, Stuck> {
-        let mut passed = Vec::new();
+        let (mut passed, mut lent) = (Vec::new(), Some(Vec::new()));
         for reg in arguments(helper, self.facts) {
             let argument = match map {
                 Some((holder, map)) if holder == reg => Argument::Map(map),
                 _ => self.argument(helper, map.map(|(_, map)| map), reg)?,
             };
+            if matches!(argument, Argument::Value(_)) && self.facts.targets(reg).next().is_some() {
+                let address = self.address(reg);
+                let is_outside_frame =
+                    address.reach.iter().all(|reach| !matches!(reach.area, Area::Frame | Area::Other));
+                let bytes =
+                    self.bytes_lent(helper, map.map(|(_, map)| map), reg).or(is_outside_frame.then_some(1));
+                lent = lent.zip(bytes).map(|(lent, bytes)| [lent, address.bytes(bytes)].concat());
+            }
             passed.push((reg, argument));
         }
-        Ok(Op::Call(Callee::Helper(helper), passed))
+        let (result, call) = (self.builder.body.new_var(), Op::Call(Callee::Helper(helper), passed));
+        let reach = lent.unwrap_or_default();
+        self.builder.push(Inst { reach, ..Inst::assign(result, call, self.slot) });
+        Ok(Op::copy(result))
     }
 
     /// Whether an earlier attempt broke one of these rules here.
@@ -142,16 +153,14 @@ impl Step<'_, '_, '_> {
         (!maps.is_empty() && !self.facts.kinds(reg).may_be(Kinds::SCALAR)).then_some(maps)
     }
 
-    /// How many bytes one of the card's helpers, or a ring buffer, may read through `reg`.
-    fn bytes_read(&self, helper: Helper, map: Option<MapId>, reg: Reg) -> Option<u32> {
-        let signature = helper
-            .signature()
-            .filter(|_| helper.card_feature().is_some() || helper == Helper::RINGBUF_OUTPUT)?;
+    /// How many bytes a helper may access through `reg`.
+    fn bytes_lent(&self, helper: Helper, map: Option<MapId>, reg: Reg) -> Option<u32> {
         let def = || map.map(|map| &self.lifter.input.program.maps[map.index()]);
-        let bytes = match signature.args[reg.index() - 1] {
+        let bytes = match helper.signature()?.args[reg.index() - 1] {
+            Arg::Fixed(_, bytes) => bytes,
             Arg::Key => def()?.key_size,
             Arg::Value(_) => def()?.value_size,
-            Arg::Buffer(_) => *self.facts.size(Reg::ARGUMENTS[reg.index()])?.end(),
+            Arg::Buffer(_) | Arg::BufferOrNull(_) => *self.facts.size(Reg::ARGUMENTS[reg.index()])?.end(),
             _ => return None,
         };
         (bytes > 0 && !self.facts.kinds(reg).may_be(Kinds::SCALAR)).then_some(bytes)
@@ -159,7 +168,8 @@ impl Step<'_, '_, '_> {
 
     fn argument(&mut self, helper: Helper, map: Option<MapId>, reg: Reg) -> Result<Argument, Stuck> {
         let address = self.address(reg);
-        if let Some(bytes) = self.bytes_read(helper, map, reg) {
+        let only_reads = helper.card_feature().is_some() || helper == Helper::RINGBUF_OUTPUT;
+        if let Some(bytes) = self.bytes_lent(helper, map, reg).filter(|_| only_reads) {
             let relaid = &self.lifter.liberties.relaid;
             let is_for_port = map.is_some_and(|map| relaid.contains(&map))
                 || address

@@ -4,7 +4,9 @@ use xdpfit_bpf::{AluOp, AtomicOp, Cond, Reg, Size, Width};
 use xdpfit_verifier_sim::Region;
 
 use super::Step;
-use crate::ir::{Area, Inst, Location, Offsets, Op, Reach, Space, Test, Value, Var, mask, pieces};
+use crate::ir::{
+    Area, Argument, Callee, Inst, Location, Offsets, Op, Reach, Space, Test, Value, Var, mask, pieces,
+};
 use crate::stuck::Stuck;
 
 /// No frame is longer.
@@ -28,6 +30,14 @@ impl Address {
     pub(super) fn alignment(&self) -> u32 {
         let may_be_on_stack = self.reach.iter().filter(|reach| reach.area != Area::Packet);
         may_be_on_stack.map(|reach| reach.offsets.alignment()).min().unwrap_or(8)
+    }
+
+    /// Where each of so many bytes from here may be.
+    pub(super) fn bytes(&self, count: u32) -> Vec<Reach> {
+        self.reach
+            .iter()
+            .map(|reach| Reach { offsets: reach.offsets.stepped(1, count - 1), ..*reach })
+            .collect()
     }
 
     fn space(&self) -> Space {
@@ -124,8 +134,27 @@ impl Step<'_, '_, '_> {
         if only_adds && !is_private {
             return self.access(None, &address, (offset, size), |location| Op::AtomicAdd(location, operand));
         }
+        let fetched =
+            op.fetches().then(|| self.variable(if op == AtomicOp::CompareExchange { Reg::R0 } else { src }));
         if !is_private && !self.lifter.liberties.splits_atomics {
-            return Err(Stuck::Unsupported(self.slot, "is an atomic operation other than a plain add"));
+            let pointer = self.builder.value(Op::displace(address.base, offset.into()));
+            let expected = if op == AtomicOp::CompareExchange { self.read(Reg::R0) } else { 0.into() };
+            let arguments =
+                Reg::ARGUMENTS.into_iter().zip([pointer.into(), operand, expected].map(Argument::Value));
+            let width = if size == Size::Double { Width::W64 } else { Width::W32 };
+            let (old, call) =
+                (self.builder.body.new_var(), Op::Call(Callee::Atomic { width, op }, arguments.collect()));
+            let reach = address
+                .reach
+                .iter()
+                .map(|reach| Reach { offsets: reach.offsets.shifted(offset.into()), ..*reach })
+                .collect();
+            self.builder.push(Inst {
+                reach: Address { reach, ..address }.bytes(size.bytes()),
+                ..Inst::assign(old, call, self.slot)
+            });
+            self.builder.give(fetched, old);
+            return Ok(());
         }
 
         let (old, done) = (self.load(&address, offset, size)?, self.builder.new_block());
@@ -140,8 +169,7 @@ impl Step<'_, '_, '_> {
         };
         self.store(&address, offset, size, new)?;
         self.builder.enter(done);
-        let fetched = if op == AtomicOp::CompareExchange { Reg::R0 } else { src };
-        self.builder.give(op.fetches().then(|| self.variable(fetched)), old);
+        self.builder.give(fetched, old);
         Ok(())
     }
 

@@ -24,6 +24,8 @@ use crate::ir::{Block, Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa}
 use crate::plan::Plan;
 use crate::stuck::Stuck;
 
+/// A longer program is left alone: no card's code store would hold it, even with its loops rolled up.
+const MAX_SLOTS: usize = 32_768;
 /// Inlining stops making sense long before a function has this many variables.
 const MAX_VARIABLES: usize = 200_000;
 
@@ -37,8 +39,11 @@ pub(crate) struct Verified<'a> {
 
 impl<'a> Verified<'a> {
     /// The program as the kernel sees it. Then, if it has global functions, with what their callers pass them,
-    /// which holds once they are inlined. There are none if it does not verify.
+    /// which holds once they are inlined. There are none if it does not verify, or is too long.
     pub(crate) fn views(program: &'a Program) -> Vec<Self> {
+        if program.code.len() > MAX_SLOTS {
+            return Vec::new();
+        }
         let has_global = program.functions.iter().any(|function| function.linkage != Linkage::Static);
         let view = |follow_global_calls| {
             let with = |kernel| Self::new(program, kernel, follow_global_calls);

@@ -231,11 +231,11 @@ impl Emitter<'_> {
             }
             Op::Swap(size, value) => {
                 self.copy(if size == Size::Double { Width::W64 } else { Width::W32 }, dst, value)?;
-                self.push(Insn::Swap { order: ByteOrder::Big, size, dst: dst });
+                self.push(Insn::Swap { order: ByteOrder::Big, size, dst });
             }
             Op::FrameAddress(offset) => self.frame_address(dst, offset),
-            Op::Map(map) => drop(self.push(Insn::LoadMap { dst: dst, map })),
-            Op::Data(map, offset) => drop(self.push(Insn::LoadMapValue { dst: dst, map, offset })),
+            Op::Map(map) => drop(self.push(Insn::LoadMap { dst, map })),
+            Op::Data(map, offset) => drop(self.push(Insn::LoadMapValue { dst, map, offset })),
             Op::Load(place) => {
                 self.separate_for(&[Rule::SharedPacketRead]);
                 self.load(dst, place)?;
@@ -343,12 +343,19 @@ impl Emitter<'_> {
                 Argument::Buffer(place) => self.frame_address(dst, place.offset),
             }
         }
-        self.push(match callee {
+        let copy = |dst, src| Insn::Alu { width: Width::W64, op: AluOp::Mov, dst, src: Operand::Reg(src) };
+        let call = match callee {
+            Callee::Atomic { width, op } => {
+                self.code.push(copy(Reg::R0, Reg::R3));
+                self.code.push(Insn::Atomic { width, op, base: Reg::R1, offset: 0, src: Reg::R2 });
+                copy(Reg::R0, if op == AtomicOp::CompareExchange { Reg::R0 } else { Reg::R2 })
+            }
             Callee::Helper(helper) => Insn::CallHelper { helper },
             Callee::Function(target) => Insn::Call { target },
             Callee::LegacyLoad { size, offset } => {
                 Insn::LoadPacket { size, index: arguments.get(1).map(|&(reg, _)| reg), offset }
             }
-        });
+        };
+        self.push(call);
     }
 }

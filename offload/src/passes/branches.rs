@@ -58,17 +58,17 @@ fn fold_into_phi(body: &mut Body, block: Block, uses: &Uses) -> bool {
 
 /// A comparison that shows `bytes` from `pointer` to lie before `end`.
 #[derive(Clone, Copy)]
-struct BoundsCheck {
+pub(crate) struct BoundsCheck {
     probe: Var,
-    pointer: Value,
-    bytes: i64,
+    pub(crate) pointer: Value,
+    pub(crate) bytes: i64,
     end: Value,
-    inside: Block,
+    pub(crate) inside: Block,
     outside: Block,
 }
 
 impl BoundsCheck {
-    fn ending(block: Block, body: &Body, uses: &Uses) -> Option<Self> {
+    pub(crate) fn ending(block: Block, body: &Body, uses: &Uses) -> Option<Self> {
         let End::Branch { test, taken, otherwise } = body[block].end else { return None };
         let (probe, end, inside, outside) = match test.cond {
             Cond::Gt => (test.left, test.right, otherwise, taken),

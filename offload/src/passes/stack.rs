@@ -22,14 +22,14 @@ pub(crate) fn exposed(body: &Body) -> Range<i32> {
     if body.insts().any(may_reach_anywhere) {
         return whole;
     }
-    let through_pointers = body
-        .insts()
-        .filter_map(|inst| Some((inst, inst.op.accessed().filter(|place| !place.is_in_frame())?)));
-    let spans = through_pointers.flat_map(|(inst, place)| {
+    let through_pointers =
+        body.insts().filter(|inst| inst.op.accessed().is_none_or(|place| !place.is_in_frame()));
+    let spans = through_pointers.flat_map(|inst| {
+        let bytes = inst.op.accessed().map_or(1, |place| place.bytes);
         inst.reach
             .iter()
             .filter(|reach| reach.area == Area::Frame)
-            .map(move |reach| reach.offsets.span(place.bytes))
+            .map(move |reach| reach.offsets.span(bytes))
     });
     let Some(hull) = spans.reduce(|one, other| one.start.min(other.start)..one.end.max(other.end)) else {
         return 0..0;
@@ -39,21 +39,27 @@ pub(crate) fn exposed(body: &Body) -> Range<i32> {
 }
 
 /// Whether `inst` may use a pointer into the frame, with nothing to say where that points.
-fn may_reach_anywhere(inst: &Inst) -> bool {
+pub(crate) fn may_reach_anywhere(inst: &Inst) -> bool {
+    let is_unknown = inst.reach.is_empty()
+        || inst.reach.iter().any(|reach| matches!(reach.area, Area::Other | Area::Record));
     match &inst.op {
-        Op::Call(Callee::Helper(helper), arguments) => arguments.iter().any(|&(reg, argument)| {
-            let demand = helper.signature().and_then(|signature| signature.args.get(reg.index() - 1));
-            let takes_no_memory =
-                matches!(demand, Some(Arg::Any | Arg::Int | Arg::Context | Arg::Size | Arg::SizeOrZero));
-            matches!(argument, Argument::Value(Value::Var(_))) && !takes_no_memory
-        }),
+        Op::Call(Callee::Helper(helper), arguments) => {
+            is_unknown
+                && arguments.iter().any(|&(reg, argument)| {
+                    let demand = helper.signature().and_then(|signature| signature.args.get(reg.index() - 1));
+                    let takes_no_memory = matches!(
+                        demand,
+                        Some(Arg::Any | Arg::Int | Arg::Context | Arg::Size | Arg::SizeOrZero)
+                    );
+                    matches!(argument, Argument::Value(Value::Var(_))) && !takes_no_memory
+                })
+        }
         Op::Call(Callee::Function(_), _) => true,
+        Op::Call(Callee::Atomic { .. }, _) => is_unknown,
         op => {
             let may_be_frame = |place: Location| {
                 !place.is_in_frame() && matches!(place.space, Space::Stack | Space::Unknown)
             };
-            let is_unknown =
-                inst.reach.is_empty() || inst.reach.iter().any(|reach| reach.area == Area::Other);
             op.accessed().is_some_and(may_be_frame) && is_unknown
         }
     }

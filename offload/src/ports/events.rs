@@ -14,9 +14,13 @@ use crate::{Assessment, Rule};
 pub(super) const CURRENT_CPU: u64 = LOW;
 
 pub(crate) fn tell(input: &Program, before: &Assessment, result: &Program, changes: &mut Changes) {
-    let sends = result.code.iter().any(|(_, insn)| insn == Insn::CallHelper { helper: Helper::PERF_EVENT_OUTPUT });
+    let sends =
+        result.code.iter().any(|(_, insn)| insn == Insn::CallHelper { helper: Helper::PERF_EVENT_OUTPUT });
     if let Some(finding) = before.findings.iter().find(|finding| finding.rule == Rule::EventCpu && sends) {
-        let meaning = format!("the events of `{}` go to the buffer of whichever CPU receives them: read them all", input.name);
+        let meaning = format!(
+            "the events of `{}` go to the buffer of whichever CPU receives them: read them all",
+            input.name
+        );
         changes.exact(meaning, finding.slot.and_then(|slot| input.line_at(slot)));
     }
 }
@@ -29,7 +33,8 @@ pub(crate) fn send_to_current_cpu(body: &mut Body, is_refused: impl Fn(&Inst) ->
                 builder.origin = inst.origin;
                 if is_refused(&inst)
                     && let Op::Call(Callee::Helper(Helper::PERF_EVENT_OUTPUT), arguments) = &mut inst.op
-                    && let Some((_, Argument::Value(flags))) = arguments.iter_mut().find(|(reg, _)| *reg == Reg::R3)
+                    && let Some((_, Argument::Value(flags))) =
+                        arguments.iter_mut().find(|(reg, _)| *reg == Reg::R3)
                 {
                     *flags = builder.alu(Width::W64, AluOp::Or, *flags, CURRENT_CPU).into();
                 }

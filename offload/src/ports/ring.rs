@@ -11,14 +11,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use xdpfit_bpf::{Helper, MapDef, MapId, MapKind};
 
 use super::change::Changes;
+use super::events::CURRENT_CPU;
 use super::scratch::{LONGEST_ON_STACK, access_on_stack};
 use super::usage::Usage;
 use crate::ir::origins::Origins;
-use crate::ir::{Area, Argument, Body, Builder, Callee, Inst, LOW, Location, Op, Value, Var, pieces, ssa};
+use crate::ir::{Area, Argument, Body, Builder, Callee, Inst, Location, Op, Value, Var, pieces, ssa};
 use crate::stuck::Stuck;
-
-/// `BPF_F_CURRENT_CPU`.
-const CURRENT_CPU: u64 = LOW;
 
 /// Returns whether the map is a ring buffer that can be ported.
 pub(super) fn port(def: &mut MapDef, usage: &Usage, drops_events: bool, changes: &mut Changes) -> bool {

@@ -68,6 +68,10 @@ impl Linked {
     /// Refers a rewrite of the linked program back to the input.
     pub(crate) fn finish(&self, emitted: &mut Emitted, changes: &mut Changes) {
         emitted.origins.iter_mut().for_each(|origin| *origin = self.origins[origin.index()]);
+        self.tell(changes);
+    }
+
+    pub(crate) fn tell(&self, changes: &mut Changes) {
         changes.0.extend(self.changes.0.iter().cloned());
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use xdpfit_bpf::{MapDef, MapId, Program};
 use xdpfit_nfp::Profile;
 
-use super::program::{Found, Goal, MAX_SLOTS, Terms, search};
+use super::program::{Found, Goal, Terms, search};
 use crate::Assessment;
 use crate::faults::Faults;
 use crate::lift::Verified;
@@ -13,7 +13,7 @@ use crate::options::Options;
 use crate::pipeline::Pipeline;
 use crate::plan::{Pass, Plan};
 use crate::ports::usage::Survey;
-use crate::ports::{Grounds, Porting, tail_calls};
+use crate::ports::{Grounds, Porting, events, tail_calls};
 
 pub(crate) struct Results {
     /// For each program.
@@ -33,9 +33,7 @@ pub(crate) fn rewrite_all(
 ) -> Results {
     let maps = inputs.first().map_or(&[][..], |input| &input.maps);
     let linked = Vec::from_iter(inputs.iter().map(|input| tail_calls::link(input, options)));
-    let views = Vec::from_iter(linked.iter().map(|linked| {
-        if linked.program.code.len() <= MAX_SLOTS { Verified::views(&linked.program) } else { Vec::new() }
-    }));
+    let views = Vec::from_iter(linked.iter().map(|linked| Verified::views(&linked.program)));
     let mut obstacles = Vec::new();
     let survey = options.port.then(|| survey(maps, inputs, &views, options, &mut obstacles));
     let findings = Vec::from_iter(assessments.iter().flat_map(|assessment| &assessment.findings));
@@ -58,6 +56,11 @@ pub(crate) fn rewrite_all(
                 .iter()
                 .zip(&mut found)
                 .for_each(|(linked, found)| linked.finish(&mut found.emitted, &mut porting.changes));
+            for ((input, before), found) in
+                inputs.iter().zip(assessments).zip(&found).filter(|_| options.port)
+            {
+                events::tell(input, before, &found.emitted.program, &mut porting.changes);
+            }
             return Results { found, porting, obstacles };
         }
         // A program that cannot be rewritten needs its maps as they were, and so then do the others.

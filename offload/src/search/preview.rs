@@ -67,24 +67,27 @@ pub fn remedies(
     foreign_maps: &BTreeSet<MapId>,
 ) -> Vec<Vec<Option<Remedy>>> {
     let options = Options { foreign_maps: foreign_maps.clone(), ..Options::default() };
-    try_remedies(programs, assessments, profile, options)
+    try_remedies(programs, assessments, profile, options, Remedy::Rewrite)
         .into_iter()
         .map(|preview| preview.remedies)
         .collect()
 }
 
 /// The same, with the way in for each. `options` describe the object; whether they ask for ports is ignored.
+/// Nothing milder than `mildest` is tried.
 pub fn preview(
     programs: &[Program],
     assessments: &[Assessment],
     profile: &Profile,
     options: &Options,
+    mildest: Remedy,
 ) -> Vec<Preview> {
-    let mut previews = try_remedies(programs, assessments, profile, options.clone());
+    let mut previews = try_remedies(programs, assessments, profile, options.clone(), mildest);
     for remedy in REMEDIES {
         let is_chosen = |preview: &Preview| preview.way_in.is_some_and(|way| way.remedy == remedy);
         if previews.iter().any(is_chosen) {
-            let outcomes = rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Smallest);
+            let (outcomes, _) =
+                rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Smallest);
             for (preview, (_, after)) in
                 previews.iter_mut().zip(outcomes).filter(|(preview, _)| is_chosen(preview))
             {
@@ -93,6 +96,28 @@ pub fn preview(
         }
     }
     previews
+}
+
+/// Whether [`optimize`](crate::rewrite::optimize) would make all these programs work. This is quicker.
+pub fn can_fix(programs: &[Program], profile: &Profile, options: &Options) -> bool {
+    let assessments = assess_together(programs, profile, Kernel::Linux6_12);
+    rewrite_quickly(programs, &assessments, profile, options).0.iter().all(|(_, after)| after.works())
+}
+
+/// Each program's first result that works, or else its best, with what the driver makes of that; and why ports
+/// that apply were not made.
+pub(crate) fn rewrite_quickly(
+    programs: &[Program],
+    assessments: &[Assessment],
+    profile: &Profile,
+    options: &Options,
+) -> (Vec<(Emitted, Assessment)>, Vec<String>) {
+    let remedy = match (options.port, options.approximate) {
+        (false, _) => Remedy::Rewrite,
+        (true, false) => Remedy::Port,
+        (true, true) => Remedy::Approximate,
+    };
+    rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Fixed)
 }
 
 const REMEDIES: [Remedy; 3] = [Remedy::Rewrite, Remedy::Port, Remedy::Approximate];
@@ -106,6 +131,7 @@ fn try_remedies(
     assessments: &[Assessment],
     profile: &Profile,
     options: Options,
+    mildest: Remedy,
 ) -> Vec<Preview> {
     let untried = |before: &Assessment| Preview { remedies: vec![None; before.findings.len()], way_in: None };
     let mut previews = Vec::from_iter(assessments.iter().map(untried));
@@ -116,7 +142,7 @@ fn try_remedies(
                 .flat_map(|before| &before.findings)
                 .any(|finding| matches!(finding.rule, Rule::UnsupportedHelper | Rule::ContextField))
     };
-    for remedy in REMEDIES {
+    for remedy in REMEDIES.into_iter().filter(|&remedy| remedy >= mildest) {
         let is_settled = previews
             .iter()
             .zip(assessments)
@@ -124,7 +150,7 @@ fn try_remedies(
         if is_settled || (remedy != Remedy::Rewrite && !programs.iter().any(has_maps_or_helpers)) {
             break;
         }
-        let outcomes = rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Fixed);
+        let (outcomes, _) = rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Fixed);
         for (index, (result, after)) in outcomes.iter().enumerate() {
             let (preview, before) = (&mut previews[index], &assessments[index]);
             preview.way_in = preview.way_in.or(way_in(remedy, after).filter(|_| !before.works()));
@@ -145,19 +171,16 @@ fn rewrite(
     mut options: Options,
     remedy: Remedy,
     goal: Goal,
-) -> Vec<(Emitted, Assessment)> {
+) -> (Vec<(Emitted, Assessment)>, Vec<String>) {
     (options.port, options.approximate) = (remedy != Remedy::Rewrite, remedy == Remedy::Approximate);
-    let Results { found, mut porting, .. } = rewrite_all(programs, assessments, profile, &options, goal);
+    let Results { found, mut porting, obstacles } =
+        rewrite_all(programs, assessments, profile, &options, goal);
     let (mut results, origins): (Vec<_>, Vec<_>) =
         found.into_iter().map(|found| (found.emitted.program, found.emitted.origins)).unzip();
     porting.remove_unused(programs, &mut results, &options);
     let afters = assess_together(&results, profile, Kernel::Linux6_12);
-    results
-        .into_iter()
-        .zip(origins)
-        .map(|(program, origins)| Emitted { program, origins })
-        .zip(afters)
-        .collect()
+    let emitted = results.into_iter().zip(origins).map(|(program, origins)| Emitted { program, origins });
+    (emitted.zip(afters).collect(), obstacles)
 }
 
 /// For each finding in `input`, whether `result` is rid of it.

@@ -20,8 +20,6 @@ use crate::plan::{Pass, Plan};
 use crate::ports::Porting;
 use crate::{Assessment, Rule, assess};
 
-/// A longer program is left alone: no card's code store would hold it, even with its loops rolled up.
-pub(super) const MAX_SLOTS: usize = 32_768;
 /// Fixing one fault may uncover another, but not for ever.
 const MAX_ROUNDS: usize = 8;
 /// The search's allowance, in steps of the verifier. A count keeps the result the same on every machine.
@@ -30,6 +28,9 @@ const BUDGET: usize = 1_200_000;
 const BUDGET_WITHOUT_RESULT: usize = 4 * BUDGET;
 /// About as many steps as compiling one slot takes time.
 const STEPS_PER_SLOT: usize = 300;
+
+const BEYOND_PASSES: [Rule; 4] =
+    [Rule::UnsupportedHelper, Rule::ContextField, Rule::MapType, Rule::MapEntrySize];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Goal {
@@ -105,6 +106,8 @@ struct Best {
     score: Score,
     plan: Plan,
     faults: Faults,
+    /// Whether it has a fault that no choice of passes removes.
+    is_hopeless: bool,
 }
 
 /// `views` are those of `input`, which the driver finds as `before` says. If the input will not do with the
@@ -184,6 +187,9 @@ impl Search<'_> {
         }) {
             self.attempt(Plan::CAUTIOUS);
         }
+        if self.best.as_ref().is_some_and(|best| best.is_hopeless) {
+            return self.best;
+        }
         if !self.fits() {
             self.attempt(Plan::USUAL.with(Pass::Reroll));
         }
@@ -250,7 +256,9 @@ impl Search<'_> {
             if let Some(refusal) = self.refusal_by_new_kernels(&emitted.program) {
                 return Err(format!("{fate}; {}", refused("the newest Linux", &refusal)));
             }
-            self.best = Some(Best { emitted, score, plan, faults: earlier_faults });
+            let is_hopeless =
+                rules_broken_by_code(&assessment).iter().any(|rule| BEYOND_PASSES.contains(rule));
+            self.best = Some(Best { emitted, score, plan, faults: earlier_faults, is_hopeless });
             fate += "; the best so far";
         }
         Ok(fate)

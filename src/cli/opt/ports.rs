@@ -17,6 +17,9 @@ pub(crate) struct PortOptions {
     /// Also make the changes after which a packet may be treated differently
     #[arg(long, requires = "port")]
     approximate: bool,
+    /// Where the card cannot run a program whole, let it run each packet as far as it can and the host finish
+    #[arg(long)]
+    pub(crate) split: bool,
     /// Give a value to a `const volatile` variable or a `variable.member`, or to ingress_ifindex, rx_queue_index or cpu: a number, true, false, or hex:BYTES
     #[arg(long, value_name = "NAME=VALUE", requires = "port")]
     set: Vec<Setting>,
@@ -44,6 +47,7 @@ impl PortOptions {
             profile,
             port: self.port,
             approximate: self.approximate,
+            split: self.split,
             settings: self.set.clone(),
             max_entries: self.max_entries.clone(),
             tail_calls: self.tail_call.clone(),

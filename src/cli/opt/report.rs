@@ -10,12 +10,13 @@ use xdpfit_offload::rewrite::{Comparison, Remedy};
 use xdpfit_offload::{Assessment, Rule};
 
 use super::Args;
+use super::hand_over::{HandOverRow, Share};
 use crate::cli::common::options::Format;
 use crate::cli::common::output::stdout;
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::problem::Problem;
-use crate::opt::{self, Change, Outcome, Preview, Rewritten};
+use crate::opt::{self, Change, HostHalf, Outcome, Preview, Rewritten};
 use crate::{ObjectFile, Program};
 
 #[derive(Serialize)]
@@ -26,6 +27,8 @@ pub(super) struct Report {
     /// The sentences of `ports`.
     changes: Vec<String>,
     ports: Vec<Port>,
+    /// For each split program, what the card takes of a capture.
+    pub(super) shares: Vec<Share>,
     /// The object's programs that the new one lacks.
     left_out: Vec<String>,
     /// Why something was not ported, and what might help.
@@ -62,6 +65,9 @@ struct Row {
     unreached: Vec<u32>,
     #[serde(skip)]
     warning: Option<String>,
+    /// The length of the host's half, if it was split.
+    host_insns: Option<usize>,
+    hand_overs: Vec<HandOverRow>,
     diagnostics: Vec<Problem>,
     #[serde(skip)]
     result: Rewritten,
@@ -69,7 +75,7 @@ struct Row {
 
 impl Report {
     pub(super) fn new(file: &ObjectFile, outcome: Outcome, options: &opt::Options) -> Self {
-        let Outcome { object, optimized, left_out, maps_held, .. } = outcome;
+        let Outcome { object, optimized, hosts, left_out, maps_held, .. } = outcome;
         let written = object.is_some();
         let ports = optimized
             .changes
@@ -80,8 +86,10 @@ impl Report {
 
         // Only a bolder rewrite is left to recommend.
         let befores = Vec::from_iter(optimized.programs.iter().map(|result| result.before.clone()));
+        let bolder = if options.port { Remedy::Approximate } else { Remedy::Port };
         let may_do_better = !written && !options.approximate;
-        let previews = may_do_better.then(|| opt::preview(file, &befores, options).ok()).flatten();
+        let previews =
+            may_do_better.then(|| opt::preview_from(bolder, file, &befores, options).ok()).flatten();
         let previews = previews.unwrap_or_else(|| vec![Preview::default(); befores.len()]);
         let refused = previews.iter().zip(&optimized.programs).filter(|(_, result)| !result.is_fixed());
         let ways_in: Option<Vec<Remedy>> = refused.map(|(preview, _)| Some(preview.way_in?.remedy)).collect();
@@ -91,19 +99,32 @@ impl Report {
             Vec::from_iter(held.map(|map| {
                 format!("`{map}` stays as it is, since code that is not being rewritten uses it")
             }));
-        notes.extend(optimized.obstacles.into_iter().filter(|_| !written));
+        notes.extend(
+            optimized
+                .obstacles
+                .into_iter()
+                .filter(|_| !written || optimized.programs.iter().any(|result| !result.after.works())),
+        );
         notes.extend(
             optimized.programs.iter().filter(|_| !written).flat_map(|result| hints(result, file, options)),
         );
         notes.dedup();
 
-        let row = |((input, result), preview)| Row::new(file.name(), input, result, preview);
+        let row = |(((input, result), preview), host)| Row::new(file.name(), input, result, preview, host);
         Self {
             file: file.name().to_owned(),
             written,
-            programs: file.programs().iter().zip(optimized.programs).zip(&previews).map(row).collect(),
+            programs: file
+                .programs()
+                .iter()
+                .zip(optimized.programs)
+                .zip(&previews)
+                .zip(hosts)
+                .map(row)
+                .collect(),
             changes: ports.iter().map(|port| port.change.clone()).collect(),
             ports,
+            shares: Vec::new(),
             left_out: if written { left_out } else { Vec::new() },
             notes,
             remedy: ways_in.and_then(|remedies| remedies.into_iter().max()),
@@ -113,8 +134,18 @@ impl Report {
     /// What has changed, if anything was written.
     pub(super) fn lines(&self) -> Vec<String> {
         let left_out = self.left_out.iter().map(|name| format!("program `{name}` is left out"));
-        let summaries = self.programs.iter().filter(|_| self.written).map(Row::summary);
-        let lines = self.ports.iter().map(Port::text).chain(left_out).chain(summaries);
+        let summaries = self
+            .programs
+            .iter()
+            .filter(|_| self.written)
+            .flat_map(|row| row.hand_overs.iter().map(HandOverRow::text).chain([row.summary()]));
+        let lines = self
+            .ports
+            .iter()
+            .map(Port::text)
+            .chain(left_out)
+            .chain(summaries)
+            .chain(self.shares.iter().map(Share::text));
         lines.map(|line| safe(&line).to_string()).collect()
     }
 
@@ -180,6 +211,10 @@ fn hints(result: &Rewritten, file: &ObjectFile, options: &opt::Options) -> Vec<S
             result.is_fixed() && file.programs().len() > 1,
             format!("`--prog {}` writes that program alone", result.program.name),
         ),
+        (
+            !options.split && !result.is_fixed() && result.after.refusal.is_none(),
+            "`--split` leaves to the host what the card cannot do".to_owned(),
+        ),
         (breaks(Rule::MapCapacity), "`--max-entries MAP=ENTRIES` makes a map smaller".to_owned()),
         (
             options.port && has_array,
@@ -208,7 +243,13 @@ impl Port {
 }
 
 impl Row {
-    fn new(file: &str, input: &Program, result: Rewritten, preview: &Preview) -> Self {
+    fn new(
+        file: &str,
+        input: &Program,
+        result: Rewritten,
+        preview: &Preview,
+        host: Option<HostHalf>,
+    ) -> Self {
         let words = |assessment: &Assessment| assessment.image_size().map(|size| size.words);
         let problems = Problem::with_remedies(file, input, &result.before, &preview.remedies);
         Self {
@@ -226,6 +267,8 @@ impl Row {
             insns_reached: result.comparison.reached(),
             unreached: result.comparison.unreached.iter().map(|slot| slot.0).collect(),
             warning: untested_code(input, &result.comparison),
+            host_insns: host.as_ref().map(|host| host.program.code.len()),
+            hand_overs: host.iter().flat_map(|host| &host.hand_overs).map(HandOverRow::new).collect(),
             diagnostics: problems_left(file, &result, problems),
             result,
         }
@@ -241,9 +284,11 @@ impl Row {
             ),
             false => "the code is unchanged".to_owned(),
         };
+        let on_host =
+            self.host_insns.map(|count| format!(" on the card, and {count} on the host")).unwrap_or_default();
         let Self { name, bpf_insns_before, bpf_insns, .. } = self;
         format!(
-            "{name}: {before} -> {after} words ({bpf_insns_before} -> {bpf_insns} BPF instructions); {comparison}"
+            "{name}: {before} -> {after} words ({bpf_insns_before} -> {bpf_insns} BPF instructions{on_host}); {comparison}"
         )
     }
 }
@@ -254,7 +299,11 @@ fn untested_code(input: &Program, comparison: &Comparison) -> Option<String> {
     let place = |&slot: &Slot| {
         input.line_at(slot).map_or(format!("instruction {slot}"), |at| format!("{}:{}", at.file, at.line))
     };
-    let mut places = Vec::from_iter(comparison.unreached.iter().map(place));
+    let in_callees = comparison
+        .unreached_in_callees
+        .iter()
+        .map(|(callee, slot)| format!("instruction {slot} of `{callee}`"));
+    let mut places = Vec::from_iter(comparison.unreached.iter().map(place).chain(in_callees));
     places.dedup();
     let more = if places.len() > MOST_PLACES { ", ..." } else { "" };
     places.truncate(MOST_PLACES);
@@ -263,7 +312,7 @@ fn untested_code(input: &Program, comparison: &Comparison) -> Option<String> {
         .as_ref()
         .map(|fault| format!("; the interpreter stopped: {fault}"))
         .unwrap_or_default();
-    let (count, name) = (comparison.unreached.len(), &input.name);
+    let (count, name) = (comparison.instructions - comparison.reached(), &input.name);
     (count > 0).then(|| {
         format!("no compared packet reached {count} of the instructions of `{name}`, so their rewrite is untested: {}{more}{fault}", places.join(", "))
     })

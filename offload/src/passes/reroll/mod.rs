@@ -60,7 +60,7 @@ fn roll(body: &mut Body, line: &Line, repetition: &Repetition) {
 /// The variables that go round the loop.
 struct LoopState {
     count: u64,
-    /// For each step, a variable that starts at 0 and grows by it.
+    /// For each step, a variable that changes by it.
     counters: BTreeMap<i64, Var>,
     /// For each first value and each variable of the body, one that holds that from the iteration before.
     carried: BTreeMap<(Value, Var), Var>,
@@ -71,9 +71,16 @@ impl LoopState {
         *self.counters.entry(step).or_insert_with(|| body.new_var())
     }
 
-    fn is_narrow(&self, first: u64, step: i64) -> bool {
-        let last = i128::from(first) + i128::from(step) * i128::from(self.count);
-        first <= LOW && (0..=i128::from(LOW)).contains(&last)
+    /// What the counter for `step` starts as. One that falls ends at 0, since the verifier takes no pointer
+    /// that has been moved back past its start.
+    fn initial(&self, step: i64) -> u64 {
+        step.min(0).unsigned_abs().wrapping_mul(self.count - 1)
+    }
+
+    /// The width that holds every value from `first` on.
+    fn width(&self, first: u64, step: i64) -> Width {
+        let last = i128::from(first) + i128::from(step) * i128::from(self.count - 1);
+        if first <= LOW && (0..=i128::from(LOW)).contains(&last) { Width::W32 } else { Width::W64 }
     }
 
     /// Makes the item at `position` serve every iteration.
@@ -104,12 +111,15 @@ impl LoopState {
                     *value = (*self.carried.entry((first, var)).or_insert_with(|| body.new_var())).into();
                 }
                 (Operand::Affine { first, step }, _) if is_displacement => {
-                    (*value, pointer_step) = (first.into(), Some(step))
+                    (*value, pointer_step) = (first.wrapping_sub(self.initial(step)).into(), Some(step))
                 }
                 (Operand::Affine { first, step }, _) => {
-                    let width = if self.is_narrow(first, step) { Width::W32 } else { Width::W64 };
+                    let width = self.width(first, step);
                     let counter = self.counter(step, body);
-                    *value = define(body, Op::alu(width, AluOp::Add, counter, first));
+                    *value = define(
+                        body,
+                        Op::alu(width, AluOp::Add, counter, first.wrapping_sub(self.initial(step))),
+                    );
                 }
                 _ => {}
             }
@@ -124,7 +134,8 @@ impl LoopState {
             {
                 let base = if place.is_in_frame() { define(body, Op::FrameAddress(0)) } else { place.base };
                 let counter = self.counter(step, body);
-                (place.base, place.offset) = (define(body, advance(base, counter)), first);
+                (place.base, place.offset) =
+                    (define(body, advance(base, counter)), first - self.initial(step) as i32);
             }
             // What the verifier showed of the last iteration does not hold for the others.
             inst.reach.clear();
@@ -136,21 +147,28 @@ impl LoopState {
 
     /// Makes `before` start the loop, and `latch` go round it again or on to `after`.
     fn close(mut self, body: &mut Body, before: Block, header: Block, latch: Block, after: Block) {
-        let step = self.counters.keys().copied().find(|&step| self.is_narrow(0, step)).unwrap_or(1);
+        let step = self.counters.keys().copied().find(|&step| step.unsigned_abs() <= 0xffff).unwrap_or(1);
         let tested = self.counter(step, body);
 
         let mut builder = Builder { origin: body[header].origin, body, block: before };
-        self.counters.values().for_each(|&counter| builder.assign(counter, Op::copy(0)));
+        self.counters
+            .iter()
+            .for_each(|(&step, &counter)| builder.assign(counter, Op::copy(self.initial(step))));
         self.carried.iter().for_each(|(&(first, _), &carrier)| builder.assign(carrier, Op::copy(first)));
         builder.end(End::Goto(header));
 
         builder.block = latch;
         self.carried.iter().for_each(|(&(_, var), &carrier)| builder.assign(carrier, Op::copy(var)));
         for (&step, &counter) in &self.counters {
-            let width = if self.is_narrow(0, step) { Width::W32 } else { Width::W64 };
+            let width = self.width(self.initial(step), step);
             builder.assign(counter, Op::alu(width, AluOp::Add, counter, step as u64));
         }
-        let test = Test::new(Width::W32, Cond::Ne, tested, step as u64 * self.count);
+        let test = Test::new(
+            Width::W32,
+            Cond::Ne,
+            tested,
+            self.initial(step).wrapping_add_signed(step * self.count as i64) & LOW,
+        );
         builder.end(End::Branch { test, taken: header, otherwise: after });
     }
 }

@@ -12,7 +12,7 @@ use super::Relaid;
 use super::layout::Word;
 use super::roles::{Role, starts};
 use crate::ir::origins::Origins;
-use crate::ir::{Area, Block, Body, End, Inst, Location, Op, Reach, Value, Var};
+use crate::ir::{Area, Block, Body, End, Inst, Location, Offsets, Op, Reach, Value, Var};
 use crate::stuck::Stuck;
 
 /// A class's position among those of a function.
@@ -146,16 +146,23 @@ impl<'a> Classes<'a> {
         {
             let Some((map, place, reach)) = access_to(inst, maps) else { continue };
             let (class, relaid) = (self.reached_by(place.base, map), &maps[&map]);
-            if relaid.table_at(reach.offsets, place.bytes).is_some() {
+            let misfit = Stuck::Unsupported(inst.origin, "does not suit the layout of its map");
+            if let Some(table) = relaid.table_at(reach.offsets, place.bytes) {
+                if !relaid.roles.tables[table].suits(
+                    &inst.op,
+                    place.bytes,
+                    reach.offsets,
+                    relaid.layout.value_size,
+                ) {
+                    return Err(misfit);
+                }
                 need_keys.insert(class);
                 continue;
             }
             let bytes = starts(reach.offsets, place.bytes, relaid.layout.value_size)
                 .flat_map(|start| start..start + place.bytes);
             for byte in bytes {
-                let (part, is_stored) = relaid
-                    .part_for(&inst.op, byte)
-                    .ok_or(Stuck::Unsupported(inst.origin, "does not suit the layout of its map"))?;
+                let (part, is_stored) = relaid.part_for(&inst.op, byte).ok_or(misfit.clone())?;
                 let part_use = uses.entry((class, part)).or_default();
                 part_use.is_stored |= is_stored;
                 part_use.blocks.push(block);
@@ -239,7 +246,7 @@ impl Class<'_> {
 
 impl Relaid {
     /// The position of the table that an access lies in.
-    pub(super) fn table_at(&self, offsets: crate::ir::Offsets, bytes: u32) -> Option<usize> {
+    pub(super) fn table_at(&self, offsets: Offsets, bytes: u32) -> Option<usize> {
         let first = starts(offsets, bytes, self.layout.value_size).next()?;
         self.layout.tables.iter().position(|table| table.bytes.contains(&first))
     }

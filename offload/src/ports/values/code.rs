@@ -21,7 +21,7 @@ use super::classes::{Class, ClassId, Classes, Opened, access_to};
 use super::layout::{Word, number_at};
 use super::roles::{Role, starts};
 use super::updates::{self, EXIST, update_entry};
-use crate::ir::{Argument, Block, Body, Builder, End, Inst, Location, Offsets, Op, Value, Var, ssa};
+use crate::ir::{Argument, Block, Body, Builder, End, Inst, Location, Offsets, Op, Value, Var, mask, ssa};
 use crate::ports::usage::insertions;
 use crate::stuck::Stuck;
 
@@ -368,56 +368,68 @@ struct Cells<'a> {
 }
 
 impl Cells<'_> {
-    /// The key of a cell, if `bytes` are one.
-    fn key(&self, builder: &mut Builder<'_>, distance: u32, bytes: u32) -> Option<Location> {
+    /// The offset of a piece in the table, if it lies within one cell.
+    fn position(&self, builder: &mut Builder<'_>, distance: u32, bytes: u32) -> Option<Var> {
+        let array = &self.class.relaid.roles.tables[self.table];
+        let distance = u64::from(distance.wrapping_sub(array.bytes.start));
+        (bytes == array.grain).then(|| builder.alu(Width::W32, AluOp::Add, self.offset, distance))
+    }
+
+    fn key(&self, builder: &mut Builder<'_>, position: Var) -> Location {
         let (relaid, table) = (self.class.relaid, &self.class.relaid.layout.tables[self.table]);
-        if bytes != table.cell {
-            return None;
-        }
-        let in_table = builder.alu(
-            Width::W32,
-            AluOp::Add,
-            self.offset,
-            u64::from(distance.wrapping_sub(table.bytes.start)),
-        );
-        let (cell, entry) = (
-            builder.alu(Width::W32, AluOp::Rsh, in_table, u64::from(bytes.ilog2())),
-            self.class.key(builder),
-        );
+        let cell = builder.alu(Width::W32, AluOp::Rsh, position, u64::from(table.cell.ilog2()));
+        let entry = self.class.key(builder);
         if relaid.layout.is_array {
             let index = builder.load(entry);
             let first = builder.alu(Width::W32, AluOp::Mul, index, u64::from(table.cells()));
             let sum = builder.alu(Width::W32, AluOp::Add, first, cell);
-            return Some(builder.key(sum));
+            return builder.key(sum);
         }
         let padded = relaid.key_size.next_multiple_of(4);
         let key = builder.body.reserve(padded + 4);
         builder.store(key.part(padded as i32 - 4, 4), 0);
         builder.copy_bytes(entry, key);
         builder.store(key.part(padded as i32, 4), cell);
-        Some(key)
+        key
     }
 
-    fn find(&self, builder: &mut Builder<'_>, distance: u32, bytes: u32) -> Option<Location> {
-        let (map, key) = (self.class.relaid.tables[self.table], self.key(builder, distance, bytes)?);
-        Some(Location::in_value(map, builder.look_up(map, key, self.abort), 0, bytes))
+    fn cell_at(&self, builder: &mut Builder<'_>, position: Var) -> Location {
+        let (relaid, key) = (self.class.relaid, self.key(builder, position));
+        let map = relaid.tables[self.table];
+        Location::in_value(
+            map,
+            builder.look_up(map, key, self.abort),
+            0,
+            relaid.layout.tables[self.table].cell,
+        )
     }
 }
 
 impl Memory for Cells<'_> {
     fn load(&mut self, builder: &mut Builder<'_>, distance: u32, bytes: u32) -> Option<Var> {
-        self.find(builder, distance, bytes).map(|cell| builder.load(cell))
+        let position = self.position(builder, distance, bytes)?;
+        let cell = self.cell_at(builder, position);
+        let whole = builder.load(cell);
+        if bytes == cell.bytes {
+            return Some(whole);
+        }
+        let lane = builder.alu(Width::W32, AluOp::And, position, 3);
+        let amount = builder.alu(Width::W32, AluOp::Lsh, lane, 3);
+        let shifted = builder.alu(Width::W32, AluOp::Rsh, whole, amount);
+        Some(builder.alu(Width::W32, AluOp::And, shifted, mask(cell.part(0, bytes).size())))
     }
 
     fn store(&mut self, builder: &mut Builder<'_>, distance: u32, bytes: u32, value: Value) -> Option<()> {
-        let (key, cell) = (self.key(builder, distance, bytes)?, builder.body.reserve(bytes));
+        let position = self.position(builder, distance, bytes)?;
+        let (key, cell) = (self.key(builder, position), builder.body.reserve(bytes));
         builder.store(cell, value);
         update_entry(builder, self.class.relaid.tables[self.table], key, cell, EXIST.into());
         Some(())
     }
 
     fn counter(&mut self, builder: &mut Builder<'_>, bytes: u32) -> Option<Location> {
-        let (.., role) = self.class.relaid.roles.tables[self.table];
-        (role == Role::Counter).then(|| self.find(builder, 0, bytes))?
+        let is_counter = self.class.relaid.roles.tables[self.table].role == Role::Counter;
+        let position = is_counter.then(|| self.position(builder, 0, bytes))??;
+        Some(self.cell_at(builder, position))
     }
 }

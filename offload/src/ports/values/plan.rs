@@ -8,7 +8,7 @@ use xdpfit_nfp::Profile;
 
 use super::Relaid;
 use super::layout::{Part, Table, ValueLayout, Word};
-use super::roles::{Role, Roles};
+use super::roles::{LongArray, Role, Roles};
 use crate::ports::change::{Changes, listed};
 use crate::ports::new_maps::MapList;
 use crate::ports::usage::{AccessKind, Usage};
@@ -65,10 +65,10 @@ impl Plan {
         }
         let mut initial = def.data.as_deref().unwrap_or_default().to_vec();
         initial.truncate(initial.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
-        let table = |(bytes, cell, _): &(Range<u32>, u32, Role)| Table {
-            map: String::new(),
-            bytes: bytes.clone(),
-            cell: *cell,
+        let table = |array: &LongArray| {
+            // What is only read can be shifted out of a word, which takes fewer entries.
+            let cell = if array.role == Role::Read { array.grain.max(4) } else { array.grain };
+            Table { map: String::new(), bytes: array.bytes.clone(), cell }
         };
         let layout = ValueLayout {
             value_size: def.value_size,
@@ -94,7 +94,7 @@ impl Plan {
     }
 
     pub(crate) fn has_counters(&self) -> bool {
-        !self.roles.counters.is_empty() || self.roles.tables.iter().any(|&(.., role)| role == Role::Counter)
+        !self.roles.counters.is_empty() || self.roles.tables.iter().any(|table| table.role == Role::Counter)
     }
 
     /// Whether the one part has the bytes of the original, so that user space need not know of it.

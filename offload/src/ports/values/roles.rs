@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use super::layout::Word;
+use crate::ir::{Offsets, Op};
 use crate::ports::usage::{Access, AccessKind, Usage};
 
 /// An access that may reach more bytes is made by a lookup of its own, and not by a choice among offsets.
@@ -44,16 +45,20 @@ pub(super) struct Roles {
     of_words: Vec<Option<Role>>,
     /// The fields whose words have the role of a counter.
     pub(super) counters: Vec<Range<u32>>,
-    /// The bytes of each long array, the bytes in its cells, and its role.
-    pub(super) tables: Vec<(Range<u32>, u32, Role)>,
+    pub(super) tables: Vec<LongArray>,
+}
+
+/// Bytes of a value that are reached at too many offsets to choose among.
+#[derive(Clone, Debug)]
+pub(super) struct LongArray {
+    pub(super) bytes: Range<u32>,
+    /// The longest piece into which every access can be cut, each piece at a multiple of its length.
+    pub(super) grain: u32,
+    pub(super) role: Role,
 }
 
 /// The offsets at which an access lies within a value of `size`.
-pub(super) fn starts(
-    offsets: crate::ir::Offsets,
-    bytes: u32,
-    size: u32,
-) -> impl Iterator<Item = u32> + Clone {
+pub(super) fn starts(offsets: Offsets, bytes: u32, size: u32) -> impl Iterator<Item = u32> + Clone {
     offsets.iter().filter_map(|offset| u32::try_from(offset).ok()).filter(move |start| start + bytes <= size)
 }
 
@@ -70,7 +75,7 @@ impl Roles {
     pub(super) fn of(size: u32, usage: &Usage) -> Self {
         let (tables, direct) = find_tables(size, usage);
         let mut of_words = vec![Some(Role::Unused); size.div_ceil(4) as usize];
-        for (bytes, ..) in &tables {
+        for LongArray { bytes, .. } in &tables {
             let whole_words = bytes.start.div_ceil(4) as usize..bytes.end as usize / 4;
             of_words[whole_words].fill(None);
         }
@@ -120,7 +125,7 @@ impl Roles {
 
     pub(super) fn has_stores(&self) -> bool {
         self.of_words.contains(&Some(Role::Stored))
-            || self.tables.iter().any(|&(.., role)| role == Role::Stored)
+            || self.tables.iter().any(|table| table.role == Role::Stored)
     }
 
     /// The words that have one of these roles. Whole groups of 8 bytes come first, so that they stay aligned.
@@ -135,7 +140,7 @@ impl Roles {
 }
 
 /// The long arrays, and the accesses that lie outside them.
-fn find_tables(size: u32, usage: &Usage) -> (Vec<(Range<u32>, u32, Role)>, Vec<&Access>) {
+fn find_tables(size: u32, usage: &Usage) -> (Vec<LongArray>, Vec<&Access>) {
     let mut spans = Vec::from_iter(usage.accesses.iter().map(|access| (span(access, size), access)));
     spans.sort_by_key(|(span, _)| span.start);
     let mut groups = Vec::<(Range<u32>, Vec<&Access>)>::new();
@@ -155,12 +160,28 @@ fn find_tables(size: u32, usage: &Usage) -> (Vec<(Range<u32>, u32, Role)>, Vec<&
             direct.extend(members);
             continue;
         }
-        let cell =
+        let grain =
             members.iter().map(|access| access.bytes.min(access.offsets.alignment())).min().unwrap_or(1);
         let role_of = |access: &&Access| {
-            if access.is_add() && access.bytes != cell { Role::Stored } else { Role::of(access.kind) }
+            if access.is_add() && access.bytes != grain { Role::Stored } else { Role::of(access.kind) }
         };
-        tables.push((bytes, cell, members.iter().map(role_of).fold(Role::Unused, Role::and)));
+        tables.push(LongArray {
+            bytes,
+            grain,
+            role: members.iter().map(role_of).fold(Role::Unused, Role::and),
+        });
     }
     (tables, direct)
+}
+
+impl LongArray {
+    /// Whether the table was made for such an access.
+    pub(super) fn suits(&self, op: &Op, bytes: u32, offsets: Offsets, size: u32) -> bool {
+        let is_allowed = matches!((op, self.role), (_, Role::Stored) | (Op::Load(_), Role::Read))
+            || (matches!(op, Op::AtomicAdd(..)) && self.role == Role::Counter && bytes == self.grain);
+        let fits = |start: u32| {
+            self.bytes.start <= start && start + bytes <= self.bytes.end && start.is_multiple_of(self.grain)
+        };
+        is_allowed && bytes >= self.grain && starts(offsets, bytes, size).all(fits)
+    }
 }
