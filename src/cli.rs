@@ -16,6 +16,7 @@ mod disasm;
 mod explain;
 mod jit;
 mod load;
+mod map;
 mod new;
 mod opt;
 mod rate;
@@ -111,6 +112,8 @@ enum Command {
     Unload(unload::Args),
     /// List the XDP programs on the interfaces of this network namespace
     Status(status::Args),
+    /// List, show and change the maps of a running program
+    Map(map::Args),
     /// Try the filter on real traffic between two temporary network namespaces
     ///
     /// Nothing else on the machine is touched, and the namespaces vanish with the process, however it ends.
@@ -142,6 +145,7 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
         Command::Load(args) => load::main(args),
         Command::Unload(args) => unload::main(args),
         Command::Status(args) => status::main(args),
+        Command::Map(args) => map::main(args),
         Command::Demo(args) => demo::main(args),
         Command::Apply(args) => apply::main(args),
         Command::Stats(args) => stats::main(args),
