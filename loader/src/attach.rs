@@ -2,12 +2,13 @@
 //!
 //! Within a mode the kernel swaps programs in one step. A card and its host can each hold a program, so between
 //! them the new one goes on before the old comes off. Only native and generic mode exclude each other: there the old
-//! program must come off first, and is put back if the new one fails.
+//! program must come off first, and is put back if the new one fails. The same goes for the card's half of a split
+//! program, whose hand-overs must not reach another program on the host.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::netlink::Failure;
-use crate::{Attachment, Error, Interface, Lab, Mode, pins, sys};
+use crate::{Attachment, Error, Interface, Lab, Mode, pins, split, sys};
 
 /// The most of a packet that a program can address on CoreNIC.
 const CARD_INLINE_MTU: u32 = 1888;
@@ -15,11 +16,14 @@ const CARD_INLINE_MTU: u32 = 1888;
 /// Detaches every program from `interface`, and returns them. Another loader's program takes `force`.
 pub fn unload(interface: &Interface, force: bool) -> Result<Vec<Attachment>, Error> {
     let attachments = removable_attachments(interface, force)?;
-    for attachment in &attachments {
-        detach(interface, attachment, link_of(interface, attachment)?)?;
-        pins::remove(interface, attachment)?;
-    }
+    // The card's goes first, since it may hand packets over to the host's.
+    attachments.iter().rev().try_for_each(|attachment| take_off(interface, attachment))?;
     Ok(attachments)
+}
+
+pub(crate) fn take_off(interface: &Interface, attachment: &Attachment) -> Result<(), Error> {
+    detach(interface, attachment, link_of(interface, attachment)?)?;
+    pins::remove(interface, attachment)
 }
 
 pub(crate) fn removable_attachments(interface: &Interface, force: bool) -> Result<Vec<Attachment>, Error> {
@@ -39,9 +43,10 @@ pub(crate) fn replace(interface: &Interface, old: &[Attachment], new: &Attachmen
     let (mode, new) = (new.mode, new.fd());
     let (mut removed, mut same_mode, mut other_side) = (Vec::new(), None, None);
     let mut attach = || {
-        for attachment in old {
+        for attachment in old.iter().rev() {
             let link = link_of(interface, attachment)?;
-            if (attachment.mode == Mode::Offload) != (mode == Mode::Offload) {
+            let must_go_first = attachment.hands_over() && mode != Mode::Offload;
+            if (attachment.mode == Mode::Offload) != (mode == Mode::Offload) && !must_go_first {
                 other_side = Some((attachment, link));
             } else if attachment.mode == mode && link.is_none() {
                 same_mode = Some(attachment.fd());
@@ -55,11 +60,14 @@ pub(crate) fn replace(interface: &Interface, old: &[Attachment], new: &Attachmen
             .map_err(|failure| explain(interface, mode, new, failure))
     };
     if let Err(error) = attach() {
-        for attachment in removed {
+        for attachment in removed.into_iter().rev() {
             // This fails only if the interface has gone or has been given another program, which `error` tells.
             let _ = interface.swap_program(attachment.mode, None, Some(attachment.fd()));
         }
         return Err(error);
+    }
+    if other_side.is_some() && old.iter().any(Attachment::hands_over) {
+        split::wait_for_hand_overs();
     }
     other_side.map_or(Ok(()), |(attachment, link)| detach(interface, attachment, link))?;
     old.iter().try_for_each(|attachment| pins::remove(interface, attachment))
@@ -81,7 +89,11 @@ fn detach(interface: &Interface, attachment: &Attachment, link: Option<OwnedFd>)
         None => interface
             .swap_program(attachment.mode, Some(attachment.fd()), None)
             .map_err(|failure| swap_error(interface, action, failure)),
+    }?;
+    if attachment.hands_over() {
+        split::wait_for_hand_overs();
     }
+    Ok(())
 }
 
 /// Drivers report an MTU that is too large with various error numbers, so their words count too.

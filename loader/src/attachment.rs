@@ -10,9 +10,10 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use xdpfit_bpf::{MapDef, MapKind};
+use xdpfit_world::Declaration;
 
 use crate::sys::{self, Map, MapExtras, OpenProgram};
-use crate::{Error, Interface, LiveMap, Mode};
+use crate::{Error, Interface, LiveMap, Mode, OtherHalf};
 
 const RECORD_MAP: &str = "xdpfit";
 const RECORD_VERSION: u32 = 1;
@@ -34,9 +35,15 @@ pub struct Record {
     /// What the caller of [`load`](crate::load) wanted kept with it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub notes: BTreeMap<String, String>,
+    /// For half of a split program.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) other_half: Option<OtherHalf>,
     /// The full name of each map, by the kernel's id for it.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub(crate) map_names: BTreeMap<u32, String>,
+    /// The types of each map's keys and values, by its name. A map on a card can have no BTF.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) map_types: BTreeMap<String, Declaration>,
 }
 
 impl Record {
@@ -48,7 +55,9 @@ impl Record {
             source,
             since,
             notes: BTreeMap::new(),
+            other_half: None,
             map_names: BTreeMap::new(),
+            map_types: BTreeMap::new(),
         }
     }
 
@@ -86,6 +95,11 @@ impl Attachment {
             {
                 def.name.clone_from(name);
             }
+            def.declaration = match record.as_ref().and_then(|record| record.map_types.get(&def.name)) {
+                Some(recorded) => recorded.clone(),
+                // Types only serve to show entries, so they may be missing.
+                None => sys::map_types(map.as_fd()).unwrap_or_default(),
+            };
         }
         Ok(Self { mode, id, record, program })
     }
@@ -129,7 +143,8 @@ impl Attachment {
 impl Interface {
     /// The mode of the program that xdpfit has loaded on it, if any.
     pub fn current_mode(&self) -> Result<Option<Mode>, Error> {
-        Ok(self.attachments()?.iter().find(|attachment| attachment.record.is_some()).map(Attachment::mode))
+        let mode = |own: &Attachment| if own.other_half().is_some() { Mode::Offload } else { own.mode };
+        Ok(self.attachments()?.iter().find(|attachment| attachment.record.is_some()).map(mode))
     }
 
     /// Its programs: none, one, or one on the host and one on the card.

@@ -8,7 +8,11 @@ use std::time::SystemTime;
 use xdpfit_bpf::{MapDef, MapId, OnCard};
 
 use crate::instance::{Home, Instance, create_map};
-use crate::{Attachment, Error, Interface, LiveMap, LoadRequest, Loaded, load, sys};
+use crate::sys::Map;
+use crate::{Attachment, Error, LiveMap, LoadRequest, Loaded, load, sys};
+
+/// How the maps start that hold the secret of a split program. It tells one load from the next, and so is never kept.
+const SECRET_MAP: &str = "xdpfit_secret";
 
 /// The old maps that a new program is to have.
 pub(crate) struct Inheritance<'a> {
@@ -25,12 +29,14 @@ struct Inherited<'a> {
 }
 
 impl<'a> Inheritance<'a> {
+    /// The maps that are `provided` are not looked for.
     pub(crate) fn find(
-        interface: &Interface,
         replaced: &'a [Attachment],
         request: &LoadRequest,
         home: Home,
+        provided: &BTreeMap<MapId, Map>,
     ) -> Self {
+        let used = request.program.reachable_maps();
         let outline = |def: &MapDef| (def.kind, def.key_size, def.value_size, def.flags);
         let inherit = |id, def: &MapDef, old: &'a Attachment| {
             let record = old.record().filter(|record| {
@@ -40,7 +46,9 @@ impl<'a> Inheritance<'a> {
             let has_capacity = |map: &LiveMap| def.max_entries == 0 || def.max_entries == map.def.max_entries;
             let map =
                 old.map(&def.name).filter(|map| outline(map.def) == outline(def) && has_capacity(map))?;
-            let is_shared = Home::of(interface, old.mode) == home || def.kind.on_card() == OnCard::OnHost;
+            let belongs_on_card =
+                home != Home::Host && used.contains(&id) && def.kind.on_card() != OnCard::OnHost;
+            let is_shared = map.map.is_on_card == belongs_on_card;
             (is_shared || map.holds_state()).then_some(Inherited { id, map, is_shared, since: record.since })
         };
         // Global data and the entries of a definition come with the code, and may have changed with it.
@@ -48,8 +56,9 @@ impl<'a> Inheritance<'a> {
             .map(MapId)
             .zip(&request.program.maps)
             .filter(|(_, def)| request.keep_maps && !def.is_global_data() && def.values.is_empty());
-        let used = request.program.reachable_maps();
-        let needed = declared.filter(|(id, _)| request.all_maps || used.contains(id));
+        let needed =
+            declared.filter(|(id, _)| (request.all_maps || used.contains(id)) && !provided.contains_key(id));
+        let needed = needed.filter(|(_, def)| !def.name.starts_with(SECRET_MAP));
         Self {
             home,
             maps: needed
@@ -67,12 +76,15 @@ impl<'a> Inheritance<'a> {
         self.maps.iter().map(|inherited| inherited.map.def.name.clone()).collect()
     }
 
-    /// Loads the request's program with these maps, or copies of them.
-    pub(crate) fn instantiate(&self, request: &LoadRequest) -> Result<Instance, Error> {
+    /// Loads the request's program with these maps or copies of them, and with those that are `shared` already.
+    pub(crate) fn instantiate(
+        &self,
+        request: &LoadRequest,
+        mut shared: BTreeMap<MapId, Map>,
+    ) -> Result<Instance, Error> {
         let program = request.program;
         let failed =
             |map: &LiveMap, cause| Error::system(format_args!("take over the map `{}`", map.def.name), cause);
-        let mut shared = BTreeMap::new();
         for Inherited { id, map, .. } in self.maps.iter().filter(|inherited| inherited.is_shared) {
             shared.insert(*id, map.map.try_clone().map_err(|cause| failed(map, cause))?);
         }
@@ -96,6 +108,11 @@ pub(crate) fn discarded(loaded: &Loaded, kept: &[String]) -> Vec<(String, usize)
     let id = |map: &LiveMap| sys::map_id(map.as_fd()).ok();
     let living = Vec::from_iter(loaded.attachment.maps().map(|map| id(&map)));
     let old = loaded.replaced.iter().filter(|old| old.record.is_some()).flat_map(Attachment::maps);
+    // The halves of a split program have the same maps.
+    let old = BTreeMap::from_iter(
+        old.filter(|map| !map.def.name.starts_with(SECRET_MAP)).map(|map| (id(&map), map)),
+    )
+    .into_values();
     let gone =
         old.filter(|map| map.holds_state() && !kept.contains(&map.def.name) && !living.contains(&id(map)));
     gone.filter_map(|map| Some((map.def.name.clone(), map.entries_in_use().ok().filter(|&count| count > 0)?)))

@@ -19,7 +19,7 @@ use crate::filter::{self, Filter};
 use crate::inherit::{self, Inheritance};
 use crate::instance::{Home, Instance, refusal};
 use crate::sys::Map;
-use crate::{Attachment, Error, Interface, Mode, Record, pins, sys};
+use crate::{Attachment, Error, Interface, Mode, Record, pins, split, sys};
 
 /// What to load, and how.
 #[derive(Clone, Copy, Debug)]
@@ -27,6 +27,8 @@ use crate::{Attachment, Error, Interface, Mode, Record, pins, sys};
 pub struct LoadRequest<'a> {
     /// The program.
     pub program: &'a Program,
+    /// For a split program, the half that runs on the host. `program` is then the card's.
+    pub host_half: Option<&'a Program>,
     /// The ELF object that holds it, if there is one.
     pub object: Option<&'a [u8]>,
     /// Where it came from, for the [`Record`].
@@ -56,6 +58,7 @@ impl<'a> LoadRequest<'a> {
         const NO_NOTES: &BTreeMap<String, String> = &BTreeMap::new();
         Self {
             program,
+            host_half: None,
             object: None,
             source,
             mode: None,
@@ -75,6 +78,8 @@ impl<'a> LoadRequest<'a> {
 pub struct Loaded {
     /// The new program.
     pub attachment: Attachment,
+    /// For a split program, the half on the host. `attachment` is then the card's.
+    pub host_half: Option<Attachment>,
     /// The programs that were detached.
     pub replaced: Vec<Attachment>,
     /// Whether it is a filter that has taken over the rules and counters of the one before.
@@ -106,11 +111,14 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
             program.name, program.section
         )));
     }
+    if let Some(host_half) = request.host_half {
+        return split::load(interface, request, host_half);
+    }
     let replaced = removable_attachments(interface, request.force)?;
     let home = home(interface, request.mode)?;
     let is_filter = filter::has_maps_of_filter(program);
     let predecessor = if is_filter { Filter::among(interface, &replaced).ok() } else { None };
-    let inheritance = Inheritance::find(interface, &replaced, request, home);
+    let inheritance = Inheritance::find(&replaced, request, home, &BTreeMap::new());
     let kept_state = predecessor.is_some();
     let since = match &predecessor {
         Some(filter) => filter.record().since,
@@ -120,7 +128,8 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
     let mut without_aya = None;
     let has_values = program.maps.iter().any(|def| !def.values.is_empty());
     let suits_aya = home == Home::Host && !is_filter && !has_values && inheritance.since().is_none();
-    let directly = || Ok::<_, Error>(Created::of(inheritance.instantiate(request)?, program));
+    let directly =
+        || Ok::<_, Error>(Created::of(inheritance.instantiate(request, BTreeMap::new())?, program));
     let created = match (predecessor, request.object.filter(|_| suits_aya)) {
         (Some(predecessor), _) => Created::of(predecessor.hand_over(program, home)?, program),
         (None, Some(object)) => load_with_aya(object, &program.name).unwrap_or_else(|obstacle| {
@@ -130,8 +139,7 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
         (None, None) => directly()?,
     };
 
-    let mut record = Record::new(&program.name, request.source, since);
-    record.notes.clone_from(request.notes);
+    let record = record(&program.name, request, since);
     let attachment = created.mark(record, request.mode, request.all_maps)?;
     request.image.map_or(Ok(()), |image| attachment.require_code(image))?;
     fill(&attachment, request)?;
@@ -148,6 +156,15 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
         .filter(|def| def.pinned && !has_pins && loaded.attachment.map(&def.name).is_some());
     loaded.unpinned = unpinned.map(|def| def.name.clone()).collect();
     Ok(Loaded { kept_state, without_aya, kept_maps, ..loaded })
+}
+
+pub(crate) fn record(name: &str, request: &LoadRequest, since: SystemTime) -> Record {
+    let mut record = Record::new(name, request.source, since);
+    record.notes.clone_from(request.notes);
+    record
+        .map_types
+        .extend(request.program.maps.iter().map(|def| (def.name.clone(), def.declaration.clone())));
+    record
 }
 
 /// Where a program for this mode lives. For a card, it is checked that there is one.
@@ -176,17 +193,23 @@ pub(crate) fn attach(
         pins::remove(interface, &attachment)?;
     }
     result?;
-    let (unpinned, kept_maps, discarded) = Default::default();
-    Ok(Loaded {
-        attachment,
-        replaced,
-        fell_back,
-        kept_state: false,
-        without_aya: None,
-        unpinned,
-        kept_maps,
-        discarded,
-    })
+    Ok(Loaded { fell_back, ..Loaded::new(attachment, replaced) })
+}
+
+impl Loaded {
+    pub(crate) fn new(attachment: Attachment, replaced: Vec<Attachment>) -> Self {
+        Self {
+            attachment,
+            host_half: None,
+            replaced,
+            kept_state: false,
+            fell_back: false,
+            without_aya: None,
+            unpinned: Vec::new(),
+            kept_maps: Vec::new(),
+            discarded: Vec::new(),
+        }
+    }
 }
 
 /// A program that the kernel has accepted, and its maps by name.
@@ -224,7 +247,7 @@ impl Created {
 }
 
 /// Writes the request's entries. Those for a map that the program does not use have nowhere to go.
-fn fill(attachment: &Attachment, request: &LoadRequest) -> Result<(), Error> {
+pub(crate) fn fill(attachment: &Attachment, request: &LoadRequest) -> Result<(), Error> {
     for (name, entries) in request.contents.into_iter().flatten() {
         if let Some(map) = attachment.map(name) {
             map.set_all(entries.iter().map(|entry| (&entry.key[..], &entry.value[..])))?;

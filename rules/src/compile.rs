@@ -306,11 +306,11 @@ impl Compiled {
                 self.add_search(searched, &segments, width, search)?;
             }
             if intersected.contains(&field) {
+                self.check_entries(2 * classes.iter().count() * vector_words / CHUNK_WORDS)?;
                 classes
                     .iter()
                     .for_each(|(class, name)| self.add_vector(selector(field.0, name), class, &indifferent));
             }
-            self.check_entries()?;
         }
         Ok(())
     }
@@ -360,7 +360,7 @@ impl Compiled {
                 ),
             }
         });
-        self.check_entries()
+        self.check_entries(0)
     }
 
     fn add_vector(&mut self, selector: u32, class: &Class, indifferent: &[u64]) {
@@ -373,8 +373,9 @@ impl Compiled {
         }
     }
 
-    fn check_entries(&self) -> Result<(), Limit> {
-        if self.tables.iter().map(Rows::len).sum::<usize>() > MAX_ENTRIES {
+    /// Whether there is room for the entries so far, and for `more`.
+    fn check_entries(&self, more: usize) -> Result<(), Limit> {
+        if self.tables.iter().map(Rows::len).sum::<usize>() + more > MAX_ENTRIES {
             Err(Limit::Entries)
         } else {
             Ok(())

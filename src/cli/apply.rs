@@ -121,8 +121,10 @@ fn apply_once(path: &Path, args: &Args) -> Result<()> {
     let (mut request, prepare) = (ApplyRequest::new(Some(&policy)), rules::preparer(&profile, false));
     (request.dry_run, request.allow_blank_lists, request.prepare) =
         (args.dry_run, args.allow_empty, &prepare);
-    let applied = put_in_force(&Interface::find(&args.iface)?, request)?;
+    let interface = Interface::find(&args.iface)?;
+    let applied = put_in_force(&interface, request)?;
 
+    rules::warn_of_slowdown(&applied, &policy, &interface, &profile);
     let changes = policy.changes_since(&applied.previous);
     let added = changes.iter().filter(|change| change.is_added()).count();
     let removed = changes.len() - added;

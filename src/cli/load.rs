@@ -2,29 +2,30 @@
 
 mod compiled;
 mod diagnose;
+mod ported;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::io::Write;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
-use xdpfit_bpf::{Object, Program, ProgramKind};
+use anyhow::{Context, Result, ensure};
+use xdpfit_bpf::{MapKind, Object, Program, ProgramKind};
 use xdpfit_loader::{Build, BuiltIn, Error, Interface, LoadRequest, Loaded, Messages, Mode};
-use xdpfit_world::{Contents, Maps};
 
+use self::ported::{Ported, ServeOptions};
+use crate::ObjectFile;
 use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::input;
 use crate::cli::common::options::{Format, Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::{Failure, Status};
-use crate::cli::common::terminal::{note, safe, warning};
+use crate::cli::common::terminal::{safe, warning};
 use crate::cli::device;
 use crate::cli::opt::{PortOptions, rewrite_first};
+use crate::cli::replay::{advise, read_entries};
 use crate::cli::status::Row;
-
-/// How often `--log` looks whether the program is still attached.
-const LOG_PERIOD: Duration = Duration::from_millis(250);
+use crate::run::Deployment;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -32,7 +33,8 @@ Examples:
   xdpfit load --iface eth0 --rules rules.toml      The same, with its rules in force from the start
   xdpfit load filter.v2 --iface eth0               The same, built without alu32
   xdpfit load --iface eth0 --log                   The same, and show each drop
-  xdpfit load prog.o --iface eth0 --mode offload   Your program, on the card";
+  xdpfit load prog.o --iface eth0 --mode offload   Your program, on the card
+  xdpfit load prog.o --iface eth0 --mode offload --port --approximate --split --serve";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -62,9 +64,11 @@ pub(crate) struct Args {
     /// Rewrite the program first, as `xdpfit opt` does
     #[arg(long)]
     opt: bool,
-    /// Follow the program's aya-log messages until stopped; for the filter, load its logging build
+    /// Follow the program's aya-log messages, and the records of ported ring buffers, until stopped; for the filter, load its logging build
     #[arg(long, conflicts_with = "format")]
     log: bool,
+    #[command(flatten)]
+    serving: ServeOptions,
     #[command(flatten)]
     ports: PortOptions,
     #[command(flatten)]
@@ -89,23 +93,96 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 
 fn load(args: Args) -> Result<Status> {
     let input = Input::read(args.file.clone(), args.log)?;
-    let (interface, loaded) = match compiled::try_load(&input, &args)? {
-        Some(done) => done,
-        None => load_object(input, &args)?,
-    };
-    warn_about(&loaded, &interface, args.keep_maps);
-    match args.format {
-        Format::Json => {
-            print_json(&serde_json::json!({ "programs": [Row::new(&interface, &loaded.attachment)] }))?
+    if let Some((interface, loaded)) = compiled::try_load(&input, &args)? {
+        report(&loaded, &interface, &args)?;
+        if args.log {
+            compiled::follow_messages(interface.name(), loaded.attachment.id())?;
         }
-        Format::Text => {
-            writeln!(stdout(), "{}", safe(&summary(&loaded, &interface, args.rules.rules.is_some())))?
-        }
+        return Ok(Status::Success);
     }
-    if args.log {
-        follow_messages(interface.name(), loaded.attachment.id())?;
+
+    let (file, deployment) = prepare(&input, &args)?;
+    let ported = Ported { program: &deployment.program, layout: deployment.layout.clone() };
+    ported.require_server(&input.path, &args.serving)?;
+    ensure!(
+        !args.log
+            || ported.has_events()
+            || [&deployment.program].into_iter().chain(&deployment.host_half).any(logs),
+        "{}: `{}` does not use aya-log, so --log has nothing to follow",
+        input.path.display(),
+        deployment.program.name
+    );
+    let entries = read_entries(args.maps.as_deref(), &deployment.original_maps())?;
+
+    let interface = Interface::find(&args.iface)?;
+    let (contents, for_kept_maps) = ported.entries(entries, &interface, args.keep_maps)?;
+    let notes = ported.note();
+    let mut request = LoadRequest::new(&deployment.program, &input.name);
+    (request.object, request.host_half) =
+        (Object::is_elf(file.bytes()).then_some(file.bytes()), deployment.host_half.as_ref());
+    (request.contents, request.keep_maps) = (Some(&contents), args.keep_maps);
+    (request.notes, request.all_maps) = (&notes, !ported.layout.is_empty());
+    request.mode = if request.host_half.is_some() {
+        args.mode.or(Some(Mode::Offload))
+    } else {
+        mode(&args, &interface)?
+    };
+    request.force = args.force;
+    let loaded = diagnose::load(&input.path, &interface, &request, &args.target.profile()?)?;
+
+    ported.add_to_kept_maps(&loaded.attachment, &for_kept_maps)?;
+    report(&loaded, &interface, &args)?;
+    if args.log && BuiltIn::find(&input.name).is_some() && ported.layout.is_empty() {
+        compiled::follow_messages(interface.name(), loaded.attachment.id())?;
+    } else {
+        ported.attend(&interface, &loaded.attachment, &args.serving, args.log)?;
     }
     Ok(Status::Success)
+}
+
+/// The object, rewritten if that was asked for, and what of it is to be loaded.
+fn prepare(input: &Input, args: &Args) -> Result<(ObjectFile, Deployment)> {
+    let whole = Selection { prog: None, ..args.selection }.parse(&input.path, &input.object)?;
+    let splits = whole.layout()?.splits().to_vec();
+    let is_split = |name: &String| splits.contains(name);
+    let name = match args.selection.prog.clone().filter(is_split) {
+        Some(name) => name,
+        None => xdp_program(&args.selection.parse(&input.path, &input.object)?, &splits)?,
+    };
+    let mut file = whole;
+    if (args.opt || args.ports.port || args.ports.split) && !is_split(&name) {
+        let mut options = args.ports.options(args.target.profile()?);
+        options.alone = true;
+        file = rewrite_first(&file.select(&name)?, &options)?;
+    }
+    let deployment = Deployment::new(&file, Some(&name)).map_err(advise)?;
+    Ok((file, deployment))
+}
+
+/// The name of the one XDP program. Either half of a split program stands for the whole.
+fn xdp_program(file: &ObjectFile, splits: &[String]) -> Result<String> {
+    let whole_name = |program: &Program| {
+        let stem = program.name.strip_suffix("_card").or(program.name.strip_suffix("_host"));
+        stem.filter(|stem| splits.iter().any(|split| split == stem)).unwrap_or(&program.name).to_owned()
+    };
+    let mut names = BTreeSet::from_iter(
+        file.programs().iter().filter(|program| program.kind == ProgramKind::Xdp).map(whole_name),
+    );
+    ensure!(
+        names.len() <= 1,
+        "{}: there are several programs; choose one of `{}` with --prog",
+        file.name(),
+        Vec::from_iter(names).join("`, `")
+    );
+    names
+        .pop_first()
+        .with_context(|| format!("{}: this is a TC program; attach it with `tc filter add`", file.name()))
+}
+
+/// Whether it uses aya-log's ring buffer.
+fn logs(program: &Program) -> bool {
+    let mut used = program.used_maps().into_iter().filter_map(|id| program.maps.get(id.index()));
+    used.any(|map| map.name == Messages::MAP && map.kind == MapKind::RINGBUF)
 }
 
 /// The mode that was asked for, or else that of the program which is replaced.
@@ -113,59 +190,15 @@ fn mode(args: &Args, interface: &Interface) -> Result<Option<Mode>, Error> {
     args.mode.map_or_else(|| interface.current_mode(), |mode| Ok(Some(mode)))
 }
 
-fn load_object(Input { path, name: source, mut object }: Input, args: &Args) -> Result<(Interface, Loaded)> {
-    let mut program = xdp_program(&args.selection, &path, &object)?;
-    let profile = args.target.profile()?;
-    let interface = Interface::find(&args.iface)?;
-    if args.opt || args.ports.port {
-        let mut options = args.ports.options(profile.clone());
-        options.alone = true;
-        if options.port {
-            // It goes first, so that the user's own `--set` wins.
-            options.settings.insert(
-                0,
-                format!("ingress_ifindex={}", interface.index()).parse().map_err(anyhow::Error::msg)?,
-            );
+fn report(loaded: &Loaded, interface: &Interface, args: &Args) -> Result<()> {
+    warn_about(loaded, interface, args.keep_maps);
+    let rows = Row::all(interface, [&loaded.attachment].into_iter().chain(&loaded.host_half));
+    match args.format {
+        Format::Json => print_json(&serde_json::json!({ "programs": rows })),
+        Format::Text => {
+            Ok(writeln!(stdout(), "{}", safe(&summary(loaded, interface, args.rules.rules.is_some())))?)
         }
-        let rewritten =
-            rewrite_first(&args.selection.parse(&path, &object)?.select(&program.name)?, &options)?;
-        (object, program) = (rewritten.bytes().to_vec().into(), rewritten.program()?.clone());
     }
-    let logs = program
-        .used_maps()
-        .iter()
-        .filter_map(|id| program.maps.get(id.index()))
-        .any(|map| map.name == Messages::MAP);
-    ensure!(
-        logs || !args.log,
-        "{}: `{}` does not use aya-log, so --log has nothing to follow",
-        path.display(),
-        program.name
-    );
-
-    let contents = args.maps.as_deref().map(|path| read_entries(&program, path)).transpose()?;
-
-    let mode = mode(args, &interface)?;
-    let problems = match mode {
-        Some(Mode::Offload) => diagnose::before_offload(&path, &program, &profile, logs)?,
-        _ => Vec::new(),
-    };
-    let mut request = LoadRequest::new(&program, &source);
-    request.object = Object::is_elf(&object).then_some(&object);
-    (request.mode, request.force) = (mode, args.force);
-    (request.contents, request.keep_maps) = (contents.as_ref(), args.keep_maps);
-    let loaded = xdpfit_loader::load(&interface, &request).inspect_err(|error| {
-        if device::is_refusal(error) {
-            diagnose::after_refusal(&path, &program, &problems, error);
-        }
-    })?;
-
-    diagnose::after_offload(&problems);
-    // No built-in program writes or transmits, and finding that out would take longer than the load.
-    if BuiltIn::find(&source).is_none() {
-        diagnose::warn_of_veth(&program, &interface, loaded.attachment.mode());
-    }
-    Ok((interface, loaded))
 }
 
 /// The object to load.
@@ -200,33 +233,6 @@ impl Input {
     }
 }
 
-fn xdp_program(selection: &Selection, path: &Path, object: &[u8]) -> Result<Program> {
-    let mut programs = selection.programs_in(path, object)?;
-    programs.retain(|program| program.kind == ProgramKind::Xdp);
-    let names: Vec<_> = programs.iter().map(|program| format!("`{}`", program.name)).collect();
-    match programs.len() {
-        0 => bail!("{}: this is a TC program; attach it with `tc filter add`", path.display()),
-        1 => Ok(programs.remove(0)),
-        _ => bail!(
-            "{}: there are several programs; choose one of {} with --prog",
-            path.display(),
-            names.join(", ")
-        ),
-    }
-}
-
-/// The entries as they are written, since one of zeros must overwrite what a kept map has.
-fn read_entries(program: &Program, path: &Path) -> Result<Contents> {
-    let shape = r#"expected {"map name": [{"key": "HEX", "value": "HEX"}]}"#;
-    let text = input::read_text(path)?;
-    let read = || {
-        let contents = serde_json::from_str(&text).context(shape)?;
-        Maps::new(&program.maps)?.fill(&contents)?;
-        anyhow::Ok(contents)
-    };
-    read().with_context(|| path.display().to_string())
-}
-
 fn warn_about(loaded: &Loaded, interface: &Interface, keeps_maps: bool) {
     let name = interface.name();
     if loaded.fell_back {
@@ -236,16 +242,12 @@ fn warn_about(loaded: &Loaded, interface: &Interface, keeps_maps: bool) {
     }
     if let Some(obstacle) = &loaded.without_aya {
         warning(format_args!("the program was loaded without its BTF, and no map was pinned: {obstacle}"));
-    } else if !loaded.unpinned.is_empty() {
-        let maps = loaded.unpinned.join("`, `");
-        let when = if loaded.attachment.mode() == Mode::Offload {
-            "in offload mode"
-        } else {
-            "when maps are kept, or filled from the object"
-        };
+    } else if !loaded.unpinned.is_empty() && loaded.attachment.mode() != Mode::Offload {
+        // For a card, that is among the driver's warnings.
         warning(format_args!(
-            "the pinning of `{maps}` is ignored {when}: no pin was made, and none that exists was used\n\
-             help: reach the maps with `xdpfit map`, and keep them across loads with --keep-maps"
+            "the pinning of `{}` is ignored when maps are kept, or filled from the object: no pin was made or used\n\
+             help: reach the maps with `xdpfit map`, and keep them across loads with --keep-maps",
+            loaded.unpinned.join("`, `")
         ));
     }
     if !loaded.discarded.is_empty() {
@@ -267,8 +269,11 @@ fn summary(loaded: &Loaded, interface: &Interface, has_new_rules: bool) -> Strin
     let new = &loaded.attachment;
     let mut text =
         format!("loaded {} on {} in {} mode (id {})", new.name(), interface.name(), new.mode(), new.id());
-    for old in &loaded.replaced {
-        text += &format!(", replacing {} (id {})", old.name(), old.id());
+    if let Some(host) = &loaded.host_half {
+        text += &format!(", split with a host half in {} mode (id {})", host.mode(), host.id());
+    }
+    for old in Row::all(interface, &loaded.replaced) {
+        text += &format!(", replacing {}", old.program());
     }
     if !loaded.kept_maps.is_empty() {
         text += &format!("; kept `{}`", loaded.kept_maps.join("`, `"));
@@ -278,29 +283,4 @@ fn summary(loaded: &Loaded, interface: &Interface, has_new_rules: bool) -> Strin
         (true, false) => "; kept its rules and counters",
         (true, true) => "; kept its counters",
     }
-}
-
-/// Follows the successor too if that logs, since a change of rules may replace the filter.
-fn follow_messages(interface: &str, mut program_id: u32) -> Result<()> {
-    device::stop_on_signal()?;
-    let mut messages = Messages::open(program_id)?;
-    note("following its messages; Ctrl-C stops that, and leaves the program attached");
-    loop {
-        for message in messages.wait(LOG_PERIOD) {
-            writeln!(stdout(), "{}", safe(&message))?;
-        }
-        match Interface::find(interface) {
-            Ok(interface) if interface.runs(program_id) => {}
-            Ok(interface) => {
-                match interface.attachments()?.iter().find(|new| new.map(Messages::MAP).is_some()) {
-                    Some(new) => (messages, program_id) = (Messages::open(new.id())?, new.id()),
-                    None => break,
-                }
-            }
-            Err(Error::NoSuchInterface { .. }) => break,
-            Err(error) => return Err(error.into()),
-        }
-    }
-    note(format_args!("the program is no longer attached to {interface}"));
-    Ok(())
 }

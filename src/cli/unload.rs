@@ -27,18 +27,17 @@ pub(crate) struct Args {
 
 pub(crate) fn main(args: Args) -> Result<Status> {
     let interface = Interface::find(&args.iface)?;
-    let removed = xdpfit_loader::unload(&interface, args.force)?;
+    let removed = Row::all(&interface, &xdpfit_loader::unload(&interface, args.force)?);
     if args.format == Format::Json {
-        let rows: Vec<_> = removed.iter().map(|attachment| Row::new(&interface, attachment)).collect();
-        print_json(&serde_json::json!({ "programs": rows }))?;
+        print_json(&serde_json::json!({ "programs": removed }))?;
         return Ok(Status::Success);
     }
     let (mut out, name) = (stdout(), safe(interface.name()));
     if removed.is_empty() {
         writeln!(out, "{name} has no XDP program")?;
     }
-    for attachment in &removed {
-        writeln!(out, "unloaded {} from {name} ({} mode)", safe(attachment.name()), attachment.mode())?;
+    for row in &removed {
+        writeln!(out, "unloaded {} from {name} ({})", safe(row.name()), row.mode(" mode"))?;
     }
     Ok(Status::Success)
 }

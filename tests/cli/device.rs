@@ -5,5 +5,8 @@ mod bed;
 mod card;
 mod firewall;
 mod load;
+mod map;
+mod ported;
+mod split;
 mod stats;
 mod watch;

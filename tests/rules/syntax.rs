@@ -104,6 +104,7 @@ fn an_ethtool_mask_has_the_bits_that_are_ignored() {
         ("udp4 dst-port 0120 src-port 0x1200 m 0xff", true),
         ("udp4 dst-port 120", false),
         ("udp4 tos 0x10 m 0x0f vlan 10 m 0xf000 vlan-etype 0x88a8", true),
+        ("ether proto 0x88a8", true),
         ("udp4 vlan 10", false),
         ("udp4 vlan-etype 0x8100", false),
         ("ip4 l4proto 17 l4data 0x12340050", true),

@@ -41,7 +41,7 @@ enum Part {
     Opt,
     /// The share of the words that are needless zero-extensions
     Zext,
-    /// The time of `xdpfit apply`, beside `bpftool batch file`; this takes root
+    /// The time of `xdpfit apply`, for 100,000 prefixes and for one more; this takes root
     Apply,
 }
 
@@ -57,7 +57,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
             Part::Opt => opt::against_originals()?,
             Part::Zext => zext::share_of_code()?,
             Part::Simulator => tool::simulator()?,
-            Part::Apply => apply::against_bpftool()?,
+            Part::Apply => apply::prefixes()?,
         }
     }
     Ok(())

@@ -23,6 +23,7 @@ pub(crate) struct Map {
     /// What a lookup returns: for a per-CPU map, every CPU's value.
     value_size: usize,
     capacity: usize,
+    pub(crate) is_on_card: bool,
 }
 
 /// What creating a map can take besides its definition.
@@ -68,16 +69,22 @@ impl Map {
                 }
             })
         }?;
-        Self::new(fd, def)
+        Self::new(fd, def, extras.ifindex)
     }
 
     /// `def` must be the kernel's own view of `fd`: the sizes of all buffers follow from it.
-    pub(super) fn new(fd: OwnedFd, def: &MapDef) -> io::Result<Self> {
+    pub(super) fn new(fd: OwnedFd, def: &MapDef, ifindex: u32) -> io::Result<Self> {
         let mut value_size = def.value_size as usize;
         if def.kind.is_per_cpu() {
             value_size = value_size.next_multiple_of(8) * aya::util::nr_cpus().map_err(|(_, error)| error)?;
         }
-        Ok(Self { fd, key_size: def.key_size as usize, value_size, capacity: def.max_entries as usize })
+        Ok(Self {
+            fd,
+            key_size: def.key_size as usize,
+            value_size,
+            capacity: def.max_entries as usize,
+            is_on_card: ifindex != 0,
+        })
     }
 
     pub(crate) fn try_clone(&self) -> io::Result<Self> {

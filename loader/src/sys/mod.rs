@@ -5,6 +5,7 @@
 
 #![expect(unsafe_code, reason = "system calls that no dependency wraps")]
 
+mod clock;
 mod host;
 mod map;
 mod objects;
@@ -17,12 +18,13 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use aya_obj::generated::{bpf_attr, bpf_cmd};
 
+pub use clock::clocks;
 pub use host::has_writer;
 pub(crate) use host::{offloads_checksums, raise_locked_memory_limit};
 pub(crate) use map::{Entries, Map, MapExtras};
 pub(crate) use objects::{
-    OpenProgram, bind_map, detach_link, find_xdp_link, jited_words, map_id, open_map, open_program, pin,
-    program_id,
+    OpenProgram, bind_map, detach_link, find_xdp_link, jited_words, map_id, map_types, open_map,
+    open_program, pin, program_id,
 };
 pub use port::Port;
 pub(crate) use program::{ProgramSpec, load_btf, load_program, test_run};

@@ -6,8 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_link_info, bpf_link_type, bpf_map_info, bpf_prog_info};
-use xdpfit_bpf::{MapDef, MapKind};
+use aya_obj::generated::{
+    bpf_attr, bpf_btf_info, bpf_cmd, bpf_link_info, bpf_link_type, bpf_map_info, bpf_prog_info,
+};
+use xdpfit_bpf::{KernelBtf, MapDef, MapKind};
+use xdpfit_world::Declaration;
 
 use super::{Map, address, address_mut, bpf, bpf_open, raw};
 
@@ -42,7 +45,7 @@ pub(crate) fn open_map(id: u32) -> io::Result<(MapDef, Map)> {
     let mut def =
         MapDef::new(&text(&info.name), MapKind(info.type_), info.key_size, info.value_size, info.max_entries);
     def.flags = info.map_flags;
-    let map = Map::new(fd, &def)?;
+    let map = Map::new(fd, &def, info.ifindex)?;
     Ok((def, map))
 }
 
@@ -117,6 +120,23 @@ pub(crate) fn jited_words(program: BorrowedFd) -> io::Result<Vec<u64>> {
     // SAFETY: the one pointer comes with its buffer's length.
     unsafe { info(program, ask_for_code) }?;
     Ok(words)
+}
+
+/// The types of a map's keys and values, if its loader gave the kernel BTF.
+pub(crate) fn map_types(map: BorrowedFd) -> io::Result<Declaration> {
+    // SAFETY: as in `program_id`.
+    let map: bpf_map_info = unsafe { info(map, |_| {}) }?;
+    let btf = open(bpf_cmd::BPF_BTF_GET_FD_BY_ID, map.btf_id)?;
+    // SAFETY: as in `program_id`.
+    let size = unsafe { info::<bpf_btf_info>(btf.as_fd(), |_| {}) }?.btf_size;
+    let mut bytes = vec![0; size as usize];
+    // SAFETY: `btf` is BTF, and the one pointer comes with its buffer's length.
+    unsafe {
+        info(btf.as_fd(), |info: &mut bpf_btf_info| {
+            (info.btf, info.btf_size) = (address_mut(&mut bytes), size)
+        })
+    }?;
+    Ok(KernelBtf::declaration(&bytes, map.btf_key_type_id, map.btf_value_type_id))
 }
 
 /// `command` is one of the `GET_FD_BY_ID` family.

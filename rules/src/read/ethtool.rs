@@ -176,6 +176,11 @@ impl Wanted {
             }
             Subject::Port(end) => conditions.require_masked(end.port(), number, number_mask),
             Subject::Byte(field) => conditions.require_masked(field, number, number_mask),
+            // The type after the tags is never a tag's, so the outer one is meant.
+            Subject::EtherType if number_mask == 0xffff && [VLAN, SERVICE_VLAN].contains(&number) => {
+                conditions
+                    .require_link(|link| link.tags > 0 && link.is_service[0] == (number == SERVICE_VLAN));
+            }
             Subject::EtherType => conditions.require_ether_type(Set::masked(number, number_mask, 0xffff)),
             Subject::Tag => conditions.require_masked(Field::OuterTag, number, number_mask),
             Subject::TagType => conditions.require_link(|link| {

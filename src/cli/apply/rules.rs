@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use xdpfit_loader::{Build, BuiltIn, Mode};
+use xdpfit_loader::filter::Applied;
+use xdpfit_loader::{Build, BuiltIn, Interface, Mode};
 use xdpfit_world::Contents;
 
 use crate::cli::common::input::{read_bytes, read_text};
 use crate::cli::common::terminal::warning;
+use crate::rate::Code;
 use crate::rules::{self, MAX_FILE_BYTES, Policy};
 use crate::{Profile, Program};
 
@@ -89,6 +91,34 @@ pub(crate) fn warn_of_blank_lists(policy: &Policy) {
         warning(format_args!(
             "{} is blank\nhelp: if it is meant to be empty, put a comment in it",
             list.display()
+        ));
+    }
+}
+
+/// Warns if `policy` halves the rate that a card can be relied on for. A table's size costs nothing, so the rate
+/// changes only with the program, and `[block]` without a signature is never that slow.
+pub(super) fn warn_of_slowdown(applied: &Applied, policy: &Policy, interface: &Interface, profile: &Profile) {
+    const SHORTEST_FRAME: usize = 60;
+    const LINK_HEADERS: u32 = 18;
+    let worst_rate = |policy| {
+        let (program, _) = rules::filter(policy, Build::default(), profile).ok()?;
+        let work = Code::of_driver(&program, profile)?.worst_up_to(interface.mtu() + LINK_HEADERS)?;
+        Some(profile.rate.rate(work, SHORTEST_FRAME).packets_per_second / 1e6)
+    };
+    let is_cheap = policy.is_only_block() && !policy.has_signature();
+    if applied.is_new_program
+        && !is_cheap
+        && let Some((before, after)) = worst_rate(&applied.previous).zip(worst_rate(policy))
+        && after < before / 2.0
+    {
+        let cause = if policy.has_signature() {
+            "a signature is searched for byte by byte"
+        } else {
+            "each field costs lookups"
+        };
+        warning(format_args!(
+            "these rules cut a card's worst-case rate by more than half, from {before:.1} to {after:.1} million packets a \
+             second\nnote: {cause}; `xdpfit rate filter --rules FILE` has the figures"
         ));
     }
 }

@@ -118,6 +118,8 @@ impl Keeper<'_> {
         if is_loaded_anew {
             note(format_args!("{name}: loaded the filter in {} mode", filter.mode()));
             rules::warn_of_blank_lists(policy);
+        } else {
+            rules::warn_of_slowdown(&applied, policy, &interface, &self.profile);
         }
         note(format_args!(
             "{name}: up to date after {} updates; {policy}",

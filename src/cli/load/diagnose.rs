@@ -5,13 +5,14 @@ use std::path::Path;
 use anyhow::Result;
 use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{Insn, Program, Reg};
-use xdpfit_loader::{Error, Interface, Mode};
+use xdpfit_loader::{BuiltIn, Error, Interface, LoadRequest, Loaded, Mode};
 use xdpfit_nfp::Profile;
 use xdpfit_offload::assess;
 use xdpfit_verifier_sim::{Facts, Options, Ranges, Region, verify};
 
 use crate::cli::common::status::Failure;
 use crate::cli::common::terminal::{note, show, warning};
+use crate::cli::device;
 use crate::cli::diagnostic::Diagnostic;
 use crate::cli::report::problem::{Kind, Problem};
 
@@ -24,14 +25,42 @@ const LOG_LINES: usize = 20;
 pub(super) const CANNOT_LOG: &str = "a program that logs cannot be offloaded: aya-log needs a ring buffer and global \
     data, and a card has neither\nhelp: load a build without logging, or use `--mode native`";
 
+/// Loads the program of `file`, and tells what is wrong with it, whether the kernel takes it or not.
+pub(super) fn load(
+    file: &Path,
+    interface: &Interface,
+    request: &LoadRequest,
+    profile: &Profile,
+) -> Result<Loaded> {
+    let program = request.program;
+    let problems = match request.mode {
+        Some(Mode::Offload) => before_offload(file, program, profile, super::logs(program))?,
+        _ => Vec::new(),
+    };
+    let (warnings, problems): (Vec<_>, Vec<_>) =
+        problems.into_iter().partition(|problem| problem.kind == Kind::Warning);
+    let loaded = xdpfit_loader::load(interface, request).inspect_err(|error| {
+        if device::is_refusal(error) {
+            after_refusal(
+                file,
+                request.host_half.filter(|_| problems.is_empty()).unwrap_or(program),
+                &problems,
+                error,
+            );
+        }
+    })?;
+    warnings.iter().for_each(|warning| show(&warning.rendered));
+    after_offload(&problems);
+    // No built-in program writes or transmits, and finding that out would take longer than the load.
+    if BuiltIn::find(request.source).is_none() {
+        warn_of_veth(program, interface, loaded.attachment.mode());
+    }
+    Ok(loaded)
+}
+
 /// Stops what must not reach the driver. Returns everything else that `check` has against the program, which is shown
 /// once the driver has had its say: the real card may be roomier than `profile`.
-pub(super) fn before_offload(
-    file: &Path,
-    program: &Program,
-    profile: &Profile,
-    logs: bool,
-) -> Result<Vec<Problem>> {
+fn before_offload(file: &Path, program: &Program, profile: &Profile, logs: bool) -> Result<Vec<Problem>> {
     if logs {
         return Err(Failure(CANNOT_LOG.to_owned()).into());
     }
@@ -47,7 +76,7 @@ pub(super) fn before_offload(
 }
 
 /// Warns of what the driver has accepted but translates wrongly.
-pub(super) fn after_offload(problems: &[Problem]) {
+fn after_offload(problems: &[Problem]) {
     let wrong: Vec<_> = problems.iter().filter(|problem| problem.kind == Kind::WrongCode).collect();
     if !wrong.is_empty() {
         wrong.iter().for_each(|problem| show(&problem.rendered));
@@ -58,13 +87,15 @@ pub(super) fn after_offload(problems: &[Problem]) {
 }
 
 /// Shows where the program is at fault: by the card's `problems`, or else by our verifier, or else by the kernel's log.
-pub(super) fn after_refusal(file: &Path, program: &Program, problems: &[Problem], error: &Error) {
+fn after_refusal(file: &Path, program: &Program, problems: &[Problem], error: &Error) {
     if !problems.is_empty() {
         return problems.iter().for_each(|problem| show(&problem.rendered));
     }
     let Error::Refused(refusal) = error else { return };
     match verify(program, &Options::default()) {
-        Err(ours) if !ours.is_unsupported() => show(Diagnostic::from(&ours).render(file, program)),
+        Err(ours) if !ours.is_unsupported() => {
+            show(Diagnostic::of_refusal(program, &ours).render(file, program))
+        }
         _ => {
             let log: Vec<_> = refusal.log.lines().collect();
             note("note: the verifier's log ends:");
@@ -78,7 +109,7 @@ pub(super) fn after_refusal(file: &Path, program: &Program, problems: &[Problem]
 }
 
 /// Warns of the settings of a veth that would make this program look broken.
-pub(super) fn warn_of_veth(program: &Program, interface: &Interface, mode: Mode) {
+fn warn_of_veth(program: &Program, interface: &Interface, mode: Mode) {
     let loses_packets = mode == Mode::Native && interface.loses_xdp_tx();
     let lacks_checksums = interface.gets_unfinished_checksums();
     if !loses_packets && !lacks_checksums {

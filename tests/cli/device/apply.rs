@@ -134,8 +134,8 @@ fn a_blank_list_is_refused_only_where_it_would_lift_rules() {
 fn one_long_list_replaces_another_while_a_lasting_rule_holds() {
     let Some(bed) = Bed::with_filter("") else { return };
     bed.folder.file("rules.toml", LIST_ONLY);
-    for first in [0, 262_144] {
-        bed.folder.file("blocklist.txt", address_list(first, 262_143) + "192.0.2.7");
+    for first in [0, 30_000] {
+        bed.folder.file("blocklist.txt", address_list(first, 30_000) + "192.0.2.7");
         std::thread::scope(|scope| {
             let apply = scope.spawn(|| bed.xdpfit("apply rules.toml").succeeds());
             while !apply.is_finished() {

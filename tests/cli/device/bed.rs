@@ -78,13 +78,12 @@ impl Bed {
         Some(Self { lab: Lab::new().unwrap(), folder: Scratch::new(), receivers: Mutex::default() })
     }
 
-    /// With the filter loaded and [`RULES`] applied from `rules.toml`.
+    /// With the filter loaded and [`RULES`] in force, from `rules.toml`.
     pub(crate) fn with_filter(load_options: &str) -> Option<Self> {
         let bed = Self::new()?;
         bed.folder.file("rules.toml", RULES);
         bed.folder.file("blocklist.txt", include_str!("fixtures/blocklist.txt"));
-        bed.xdpfit(&format!("load {load_options}")).succeeds();
-        bed.xdpfit("apply rules.toml").succeeds();
+        bed.xdpfit(&format!("load {load_options} --rules rules.toml")).succeeds();
         Some(bed)
     }
 

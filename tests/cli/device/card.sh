@@ -67,11 +67,35 @@ expect 0 'x stats' office
 
 # The firmware creates no entries for an array, and nothing on a card is pinned.
 printf '%s\n' '.map table array key=4 value=4 entries=3 pinned' 'r1 = map[table]' 'r0 = 2' exit >array.bpf
-expect 0 'x load array.bpf' 'the pinning of `table` is ignored in offload mode'
+expect 0 'x load array.bpf' '`table` is pinned, and that is ignored'
 expect 0 'bpftool map dump name table' 'Found 3 elements'
 
 # Any object, with its perf events left on the host.
 expect 0 'x load "$ROOT"/tests/corpus/objects/sample_slice.v3.o' 'in offload mode'
+expect 0 'x map list'
+expect 0 'x map show'
 expect 0 'x unload' 'unloaded sample_slice from nfp0 (offload mode)'
 expect 0 'x status' 'nfp0 has no XDP program'
+
+# A split program is two attachments. Wherever a load or an unload might be killed, the card's half is never alone.
+expect 0 './xdpfit opt --split "$ROOT"/tests/cli/device/fixtures/forward.o -o split.o'
+ip monitor link >events &
+expect 0 'x load "$ROOT"/tests/cli/device/fixtures/forward.o --mode offload --split' 'split with a host half'
+expect 0 'x status' 'offload, split '
+expect 0 'x load split.o --keep-maps' 'replacing forward' 'kept `forwarded`'
+expect 0 'x unload' 'unloaded forward from nfp0 (offload mode, split)'
+expect 0 'x load split.o'
+expect 0 'x load checksum_loop --mode generic' 'replacing forward'
+kill $!
+expect 0 'cat events' xdpmulti
+expect 1 'grep -E "mtu [0-9]+ xdpoffload" events'
+
+# Another tool takes a half away.
+expect 0 'x load split.o'
+expect 0 'ip link set nfp0 xdpoffload off'
+expect 0 'x status' 'card half is missing'
+expect 0 'x load split.o'
+expect 0 'ip link set nfp0 xdpgeneric off'
+expect 0 'x status' 'host half is missing'
+expect 0 'x unload'
 echo 'all passed'

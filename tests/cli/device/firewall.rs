@@ -83,6 +83,21 @@ fn one_more_prefix_sends_only_its_own_entries() {
     assert!(bed.blocks_stranger());
 }
 
+#[test]
+fn a_rule_that_never_decides_or_halves_the_rate_gets_a_warning() {
+    let Some(bed) = Bed::new() else { return };
+    bed.xdpfit("load").succeeds();
+    let port = "[[rule]]\naction = 'drop'\nports = 23\n";
+    bed.folder.file("rules.toml", port.repeat(2));
+    let warnings = bed.xdpfit("apply rules.toml").with_status(0).stderr;
+    assert_eq!(
+        warnings,
+        "warning: rules.toml:4: rule `rule-2` never decides: it is hidden completely by `rule-1`\n"
+    );
+    bed.folder.file("rules.toml", "[block]\nsignature = 'evil'");
+    bed.xdpfit("apply rules.toml").says(0, &["worst-case rate by more than half"]);
+}
+
 /// Each version lets one host reach one port. A packet that took its source from one version and its port from the
 /// other would get through, and so would one that met no rules at all.
 fn exclusive_rules(version: usize) -> String {

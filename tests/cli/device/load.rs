@@ -277,8 +277,11 @@ fn a_program_array_keeps_its_entries_for_as_long_as_the_program_is_attached() {
 fn the_logging_build_tells_of_each_drop() {
     for build in ["filter.v2", "filter.v3"] {
         let Some(bed) = Bed::with_filter("") else { return };
+        bed.xdpfit("unload").succeeds();
         let follower = bed.start(&format!("load {build} --log"));
         follower.expect("following its messages");
+        // This replaces the program.
+        bed.xdpfit("apply rules.toml").succeeds();
         assert!(bed.blocks_stranger() && !bed.delivers(Lab::ipv6, FRIEND, 1900, b""));
         follower.expect("dropped a packet from 192.0.2.7: blocked address");
         follower.expect("dropped a packet from 2001:db8::1: blocked port");

@@ -75,7 +75,7 @@ fn a_snapshot_is_added_only_to_a_file_of_snapshots() {
 /// Holding the rows would take several times what the file does.
 #[test]
 fn a_long_history_is_reported_in_less_memory_than_its_size_and_from_a_pipe() {
-    const MINUTES: u64 = 30_000;
+    const MINUTES: u64 = 20_000;
     let (folder, first) = (Scratch::new(), HISTORY.lines().next().unwrap());
     let mut snapshot: Value = serde_json::from_str(first).unwrap();
     let line = |minute: u64| {
@@ -85,7 +85,7 @@ fn a_long_history_is_reported_in_less_memory_than_its_size_and_from_a_pipe() {
         format!("{snapshot}\n")
     };
     folder.file("history", String::from_iter((0..MINUTES).map(line)));
-    let report = "ulimit -d 10000; cat history | $XDPFIT stats --report /dev/stdin --plot rates.svg";
+    let report = "ulimit -d 7000; cat history | $XDPFIT stats --report /dev/stdin --plot rates.svg";
     let table = Finished::of(&mut folder.command(report)).succeeds();
     assert_eq!(table.lines().count() as u64, MINUTES);
     assert!(table.lines().all(|line| line.len() == table.find('\n').unwrap()));

@@ -50,7 +50,7 @@ static COUNTERS: Array<Traffic, TALLIES> = Array::new();
 fn filter(context: XdpContext) -> u32 {
     let packet = Cursor::new(&context);
     let length = packet.remaining();
-    let (outcome, _source) = judge(packet, length).unwrap_or((Tally::DropMalformed, Address::default()));
+    let (outcome, _source) = decide(packet, length).unwrap_or((Tally::DropMalformed, Address::default()));
     count(outcome, length);
     #[cfg(feature = "log")]
     log::outcome(&context, outcome, _source);
@@ -59,7 +59,7 @@ fn filter(context: XdpContext) -> u32 {
 
 /// Decides a packet's fate, and also returns its source. `None` means that its headers are malformed.
 #[inline(always)]
-fn judge(packet: Cursor, length: usize) -> Option<(Tally, Address)> {
+fn decide(packet: Cursor, length: usize) -> Option<(Tally, Address)> {
     let mut cursor = packet;
     let Network::Ip { source, protocol } = headers::network(&mut cursor)? else {
         return Some((Tally::Pass, Address::default()));
