@@ -110,14 +110,21 @@ pub fn with_carrier(program: &Program, carrier: &Carrier) -> Result<Program, Err
     }
 }
 
-/// The object with a carrier in each of its selected programs. `carriers` has one for each, in order.
+/// The selected programs of `file`, less the host's half of any that is split.
+pub fn card_programs(file: &ObjectFile) -> Result<Vec<&Program>, ReadError> {
+    let hosts = Vec::from_iter(file.layout()?.splits().iter().map(|whole| format!("{whole}_host")));
+    Ok(file.programs().iter().filter(|program| !hosts.contains(&program.name)).collect())
+}
+
+/// The object with a carrier in each of its [`card_programs`]. `carriers` has one for each, in order.
 pub fn embed(file: &ObjectFile, carriers: &[Carrier]) -> Result<ObjectFile, Error> {
     if !Object::is_elf(file.bytes()) {
         return Err(
             ObjectError::Unwritable("an image can be embedded only in an ELF object".to_owned()).into()
         );
     }
-    let pairs = || file.programs().iter().zip(carriers);
+    let programs = card_programs(file)?;
+    let pairs = || programs.iter().copied().zip(carriers);
     for ((counting, one), (other_program, other)) in
         pairs().flat_map(|one| pairs().map(move |other| (one, other)))
     {

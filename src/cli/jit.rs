@@ -1,5 +1,6 @@
 //! `xdpfit jit`: compiles programs to microcode, and says how large that is.
 
+mod embed;
 mod listing;
 
 use std::io::{BufWriter, Write};
@@ -10,24 +11,30 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use serde::Serialize;
 use xdpfit_bpf::Program;
 use xdpfit_nfp::Profile;
-use xdpfit_nfp_jit::{Compiled, Error, Options, Pass, ZeroExtension};
+use xdpfit_nfp_jit::{Carrier, Compiled, Error, Options, Pass, ZeroExtension};
 use xdpfit_verifier_sim::{Facts, verify};
 
-use crate::cli::common::options::{Format, Selection, Target};
+use crate::cli::common::options::{Format, Selection, Target, with_advice};
 use crate::cli::common::status::{self, Failure, Status};
 use crate::cli::common::{output, terminal};
 use crate::cli::diagnostic::{self, Diagnostic, Level};
-use crate::cli::replay;
+use crate::cli::opt::PortOptions;
+use crate::cli::replay::{self, capture::Capture};
+use crate::compile::{self, Agreement, Difference, SideBySide};
+use crate::run::RunError;
+pub(crate) use embed::{embedded_image, on_the_way_in, runs_its_image};
 
 const EXAMPLES: &str = "\
 Examples:
   xdpfit jit filter                        Compile the built-in filter
   xdpfit jit prog.o -o prog.bin            Save the image
+  xdpfit jit prog.o --embed card.o         Write an object that carries the image to a card
   xdpfit jit prog.o --listing              Show source, BPF and microcode together
   xdpfit jit prog.o -O0 --zext all         Measure it with no optimization and no marks
   xdpfit jit prog.o --validate --pcap P    Compare the image with the interpreter on a capture
 
-The stock driver does not load these images: it runs its own JIT, whose size `xdpfit check` gives.";
+The stock driver runs its own JIT, whose size `xdpfit check` gives. Only a driver with xdpfit's addition loads an embedded
+image, and that has never been tried on a card.";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -38,6 +45,9 @@ pub(crate) struct Args {
     /// Write the image of the one program, if it passes every check
     #[arg(short, long, value_name = "IMAGE")]
     output: Option<PathBuf>,
+    /// Write the object with each program's image inside it, for the driver with xdpfit's addition
+    #[arg(long, value_name = "OUT")]
+    embed: Option<PathBuf>,
     /// Show source, BPF and microcode together
     #[arg(long)]
     listing: bool,
@@ -58,6 +68,8 @@ pub(crate) struct Args {
     format: Format,
     #[command(flatten)]
     codegen: CodegenOptions,
+    #[command(flatten)]
+    ports: PortOptions,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -105,6 +117,8 @@ impl CodegenOptions {
 }
 
 /// Verifies and compiles `program` of `file`. A refusal is shown at its source line, and means status 1.
+///
+/// If it carries an image, that is what a card would run, and so is the result unless `options` ask for other code.
 pub(crate) fn compile(
     file: &Path,
     program: &Program,
@@ -112,8 +126,15 @@ pub(crate) fn compile(
     options: &Options,
 ) -> Result<Compiled> {
     let facts = verified(file, program)?;
-    xdpfit_nfp_jit::compile(program, &facts, profile, options)
-        .map_err(|error| not_compiled(file, program, &error))
+    let mut compiled = xdpfit_nfp_jit::compile(program, &facts, profile, options)
+        .map_err(|error| not_compiled(file, program, &error))?;
+    let is_plain = options.without.is_empty() && options.zero_extension == ZeroExtension::default();
+    let carried = embedded_image(file, program, profile)?;
+    if let Some(image) = carried.filter(|image| is_plain && *image != compiled.image) {
+        compiled.origins = vec![Default::default(); image.words().len()];
+        compiled.image = image;
+    }
+    Ok(compiled)
 }
 
 pub(crate) fn verified(file: &Path, program: &Program) -> Result<Facts> {
@@ -153,6 +174,9 @@ struct Entry {
     stack_bytes: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     validated_packets: Option<u64>,
+    /// The made-up packets on which the image was compared before it was written.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    compared_packets: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     ir: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -163,35 +187,13 @@ struct Entry {
 
 pub(crate) fn main(args: Args) -> Result<Status> {
     let profile = args.target.profile()?;
-    let is_single = args.output.is_some() || args.validate;
-    ensure!(!is_single || args.files.len() == 1, "--output and --validate take one FILE");
-    output::spare_inputs(args.output.as_deref(), args.files.iter().chain(&args.pcap).chain(&args.maps))?;
+    let is_single = args.output.is_some() || args.embed.is_some() || args.validate;
+    ensure!(!is_single || args.files.len() == 1, "--output, --embed and --validate take one FILE");
     let mut status = Status::Success;
     let mut entries = Vec::new();
     for file in &args.files {
-        let programs = if is_single {
-            args.selection.program(file).map(|one| vec![one])
-        } else {
-            args.selection.programs(file)
-        };
-        let programs = programs.unwrap_or_else(|error| {
-            status = status.max(status::report(&error));
-            Vec::new()
-        });
-        for program in programs {
-            let mut entry = Entry {
-                file: file.display().to_string(),
-                name: program.name.clone(),
-                bpf_insns: program.code.len(),
-                code_store: profile.code_store,
-                ..Entry::default()
-            };
-            if let Err(error) = args.process(file, &program, &profile, &mut entry) {
-                status = status.max(status::report(&error));
-                entry.error = Some(format!("{error:#}"));
-            }
-            entries.push(entry);
-        }
+        let outcome = args.process_file(file, &profile, &mut entries);
+        status = status.max(outcome.unwrap_or_else(|error| status::report(&error)));
     }
     match args.format {
         Format::Json if entries.is_empty() => {}
@@ -202,8 +204,52 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 impl Args {
+    /// Adds an entry for each program, and writes the object if all of them get through.
+    fn process_file(&self, path: &Path, profile: &Profile, entries: &mut Vec<Entry>) -> Result<Status> {
+        let file = embed::prepare(
+            self.selection.read(path)?,
+            self.ports.options(profile.clone()),
+            self.embed.is_some(),
+        )?;
+        let programs = compile::card_programs(&file)?;
+        if (self.output.is_some() || self.validate) && programs.len() != 1 {
+            file.program().map_err(with_advice)?;
+        }
+        let (mut status, mut carriers) = (Status::Success, Vec::new());
+        for program in programs.iter().copied().map(Carrier::strip) {
+            let mut entry = Entry {
+                file: path.display().to_string(),
+                name: program.name.clone(),
+                bpf_insns: program.code.len(),
+                code_store: profile.code_store,
+                ..Entry::default()
+            };
+            match self.process(path, &program, profile, &mut entry) {
+                Ok(carrier) => carriers.push(carrier),
+                Err(error) => {
+                    status = status.max(status::report(&error));
+                    entry.error = Some(format!("{error:#}"));
+                }
+            }
+            entries.push(entry);
+        }
+        if let Some(output) = self.embed.as_ref().filter(|_| status == Status::Success) {
+            let embedded = compile::embed(&file, &carriers).map_err(|error| failure(path, error))?;
+            output::rewrite_file(output, embedded.bytes(), path)?;
+            programs.iter().for_each(|program| embed::warn_of_obstacles(program, profile));
+            embed::note_untried();
+        }
+        Ok(status)
+    }
+
     /// Fills in `entry` as far as the program gets.
-    fn process(&self, file: &Path, program: &Program, profile: &Profile, entry: &mut Entry) -> Result<()> {
+    fn process(
+        &self,
+        file: &Path,
+        program: &Program,
+        profile: &Profile,
+        entry: &mut Entry,
+    ) -> Result<Carrier> {
         let options = self.codegen.options();
         let facts = verified(file, program)?;
         let compiled = xdpfit_nfp_jit::compile(program, &facts, profile, &options).map_err(|error| {
@@ -212,23 +258,67 @@ impl Args {
             }
             not_compiled(file, program, &error)
         })?;
-        let words = compiled.image.words().len();
-        (entry.nfp_insns, entry.stack_bytes) = (Some(words), Some(compiled.stack_bytes));
+        (entry.nfp_insns, entry.stack_bytes) =
+            (Some(compiled.image.words().len()), Some(compiled.stack_bytes));
         entry.listing = self.listing.then(|| listing::text(program, &compiled, profile));
         if self.ir {
             entry.ir = Some(xdpfit_nfp_jit::ir_text(program, &facts, profile, &options)?);
         }
-        let too_long = || {
-            let (file, name, room) = (file.display(), &program.name, profile.code_store);
-            Failure(format!("{file}: `{name}` takes {words} words, and the code store holds {room}"))
-        };
-        ensure!(words <= profile.code_store, too_long());
+        compile::require_room(program, &compiled, profile).map_err(|error| failure(file, error))?;
         if let Some(pcap) = &self.pcap {
-            let packets = replay::validate(program, &compiled.image, profile, pcap, self.maps.as_deref());
-            entry.validated_packets =
-                Some(packets.with_context(|| format!("validating `{}`", program.name))?);
+            let maps = replay::initial_maps(program, self.maps.as_deref())?;
+            let pair = SideBySide::new(program, &facts, &compiled.image, profile, maps).map_err(differs);
+            let agreement =
+                validate(pair?, pcap).with_context(|| format!("validating `{}`", program.name))?;
+            warn_of_junk(program, agreement);
+            entry.validated_packets = Some(agreement.packets);
         }
-        self.output.iter().try_for_each(|path| output::write_file(path, &compiled.image.to_bytes()))
+        if self.output.is_some() || self.embed.is_some() {
+            let agreement =
+                compile::check(program, &facts, &compiled, profile).map_err(|error| failure(file, error))?;
+            warn_of_junk(program, agreement);
+            entry.compared_packets = Some(agreement.packets);
+        }
+        self.output.iter().try_for_each(|path| output::write_file(path, &compiled.image.to_bytes()))?;
+        Ok(compiled.carrier)
+    }
+}
+
+/// What lies in the program means status 1, and what lies in the file status 2.
+fn failure(file: &Path, error: compile::Error) -> anyhow::Error {
+    let message = format!("{}: {error}", file.display());
+    match error {
+        compile::Error::Object(_) | compile::Error::Read(_) => anyhow::anyhow!(message),
+        _ => Failure(message).into(),
+    }
+}
+
+fn differs(difference: Difference) -> anyhow::Error {
+    match difference {
+        Difference::Simulator(fault) => replay::advise(RunError::Simulator(fault)),
+        Difference::Interpreter(fault) => replay::advise(RunError::Interpreter(fault)),
+        other => Failure(other.to_string()).into(),
+    }
+}
+
+fn validate(mut pair: SideBySide<'_>, pcap: &Path) -> Result<Agreement> {
+    let (mut capture, mut is_empty) = (Capture::open(pcap)?, true);
+    while let Some(packet) = capture.next_packet()? {
+        let place = || format!("{}: packet {}", pcap.display(), packet.number);
+        pair.run(packet.data).map_err(differs).with_context(place)?;
+        is_empty = false;
+    }
+    ensure!(!is_empty, "{}: there are no packets to compare on", pcap.display());
+    pair.finish().map_err(differs)
+}
+
+fn warn_of_junk(program: &Program, Agreement { undefined, packets, .. }: Agreement) {
+    if undefined > 0 {
+        terminal::warning(format_args!(
+            "on {undefined} of {} packets `{}` uses stack or headroom that it has not written, so a card may give another result",
+            undefined + packets,
+            program.name
+        ));
     }
 }
 
@@ -251,6 +341,15 @@ fn print_text(entries: &[Entry]) -> Result<()> {
     }
     for packets in entries.iter().filter_map(|entry| entry.validated_packets) {
         writeln!(out, "The image and the interpreter agree on {packets} packets, and on the maps.")?;
+    }
+    for Entry { name, compared_packets, .. } in entries {
+        if let Some(packets) = compared_packets {
+            writeln!(
+                out,
+                "`{}` was run beside its image on {packets} made-up packets.",
+                terminal::safe(name)
+            )?;
+        }
     }
     Ok(out.flush()?)
 }

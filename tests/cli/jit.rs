@@ -1,4 +1,7 @@
-//! `xdpfit jit`: what it prints and writes. The compiler's own tests judge the code.
+//! `xdpfit jit`: what it prints and writes. The compiler's own tests check the code.
+
+mod crosscheck;
+mod embed;
 
 use std::process::Command;
 
@@ -83,4 +86,44 @@ fn one_image_takes_one_program() {
     assert!(!image.exists());
     let source = scratch.file("pass.bpf", "r0 = 2\nexit");
     xdpfit!("jit", source, "-o", source).fails(2, "would overwrite its source");
+}
+
+#[test]
+fn a_random_number_that_nothing_uses_is_no_difference() {
+    let scratch = Scratch::new();
+    let program =
+        scratch.file("random.bpf", "call bpf_get_prandom_u32\ncall bpf_get_prandom_u32\nr0 &= 3\nexit");
+    let pcap = corpus::get("icmp_echo.v3").pcap_path();
+    let result = xdpfit!(
+        "jit",
+        program,
+        "--validate",
+        "--pcap",
+        pcap,
+        "-o",
+        scratch.path("image.bin"),
+        "--format=json"
+    );
+    let document = result.with_status(0).json();
+    for field in ["validated_packets", "compared_packets"] {
+        assert!(document["programs"][0][field].as_u64().unwrap() > 0, "{document}");
+    }
+}
+
+#[test]
+fn on_the_open_firmware_an_array_has_only_the_entries_that_were_written() {
+    let scratch = Scratch::new();
+    let text = ".map flags array key=4 value=4 entries=1\n*(u32 *)(r10 - 4) = 0\nr1 = map[flags]\nr2 = r10\nr2 += -4\n\
+                call bpf_map_lookup_elem\nr1 = r0\nr0 = 1\nif r1 == 0 goto +1\nr0 = 2\nexit";
+    let (program, pcap) = (scratch.file("array.bpf", text), corpus::get("icmp_echo.v3").pcap_path());
+    let verdict = |target: &str, entries: &str| {
+        let maps = scratch.file("maps.json", entries);
+        let result =
+            xdpfit!("run", program, "--pcap", pcap, "--maps", maps, "--target", target, "--format=json");
+        result.with_status(0).json()["packets"][0]["verdict"].clone()
+    };
+    assert_eq!(verdict("default", "{}"), "XDP_PASS");
+    assert_eq!(verdict("corenic", "{}"), "XDP_DROP");
+    assert_eq!(verdict("corenic", r#"{"flags": [{"key": "00000000", "value": "00000000"}]}"#), "XDP_PASS");
+    xdpfit!("jit", program, "--target=corenic", "-o", scratch.path("image.bin")).with_status(0);
 }
