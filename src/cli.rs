@@ -9,6 +9,7 @@ mod build;
 mod check;
 mod common;
 mod completions;
+mod crosscheck;
 mod demo;
 mod device;
 mod diagnostic;
@@ -53,7 +54,7 @@ Exit status: 0 for success, 1 if a program fails the check, 2 for bad usage or a
 const GROUPS: &[(&str, &[&str])] = &[
     ("Write and test a program", &["new", "build", "run"]),
     ("Make it fit the card", &["check", "explain", "opt", "size", "rate"]),
-    ("Load and operate it", &["load", "unload", "status", "map"]),
+    ("Load and operate it", &["load", "unload", "status", "crosscheck", "map"]),
     ("Use the built-in filter", &["apply", "stats", "demo"]),
     ("Work with microcode", &["jit", "asm", "disasm", "zext"]),
     ("Other", &["completions"]),
@@ -114,6 +115,8 @@ enum Command {
     Status(status::Args),
     /// List, show and change the maps of a running program
     Map(map::Args),
+    /// Send a capture through a loaded program from a second port, and compare the outcome with the simulator
+    Crosscheck(crosscheck::Args),
     /// Try the filter on real traffic between two temporary network namespaces
     ///
     /// Nothing else on the machine is touched, and the namespaces vanish with the process, however it ends.
@@ -146,6 +149,7 @@ fn dispatch(command: Command) -> anyhow::Result<Status> {
         Command::Unload(args) => unload::main(args),
         Command::Status(args) => status::main(args),
         Command::Map(args) => map::main(args),
+        Command::Crosscheck(args) => crosscheck::main(args),
         Command::Demo(args) => demo::main(args),
         Command::Apply(args) => apply::main(args),
         Command::Stats(args) => stats::main(args),

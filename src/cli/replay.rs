@@ -4,17 +4,16 @@ pub(crate) mod capture;
 
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use xdpfit_bpf::{MapDef, Program};
 use xdpfit_nfp::sim::{Fault, Problem};
-use xdpfit_nfp::{Image, Profile, Trust};
 use xdpfit_world::{Contents, Maps, Room};
 
 use self::capture::Capture;
 use crate::cli::common::input;
 use crate::cli::common::options::with_advice;
 use crate::cli::common::status::Failure;
-use crate::run::{Deployment, Engine, Outcome, RunError, Runner, Side};
+use crate::run::{Deployment, Engine, RunError, Runner, Side};
 use crate::{ObjectFile, entries};
 
 /// The program's maps, with the entries of the file at `entries`, if one is given.
@@ -83,57 +82,4 @@ pub(crate) fn advise(error: RunError) -> anyhow::Error {
         }
         other => Failure(other.to_string()).into(),
     }
-}
-
-/// Checks that `image` does to a capture and the maps what the interpreter makes of `program`, and
-/// returns the number of packets. A difference is a [`Failure`].
-pub(crate) fn validate(
-    program: &Program,
-    image: &Image,
-    profile: &Profile,
-    pcap: &Path,
-    entries: Option<&Path>,
-) -> Result<u64> {
-    let maps = initial_maps(program, entries)?;
-    let mut capture = Capture::open(pcap)?;
-    let mut compiled =
-        Engine::simulator(program, image, profile, Trust::Settled, maps.clone()).map_err(advise)?;
-    let mut reference = Engine::interpreter(program, profile.room(), maps);
-    let mut count = 0;
-    while let Some(packet) = capture.next_packet()? {
-        count = packet.number;
-        let mut compare = || {
-            let (found, expected) =
-                (compiled.run(packet.data).map_err(advise)?, reference.run(packet.data).map_err(advise)?);
-            difference(found, expected).map_or(anyhow::Ok(()), |difference| bail!(Failure(difference)))
-        };
-        compare().with_context(|| format!("{}: packet {count}", pcap.display()))?;
-    }
-    ensure!(count > 0, "{}: there are no packets to compare on", pcap.display());
-    let (found, expected) = (compiled.maps()?, reference.maps()?);
-    if let Some((_, def)) = found.defs().find(|&(map, _)| found.entries(map) != expected.entries(map)) {
-        bail!(Failure(format!(
-            "the image and the interpreter leave different entries in map `{}`",
-            def.name
-        )));
-    }
-    Ok(count)
-}
-
-fn difference(image: Outcome<'_>, interpreter: Outcome<'_>) -> Option<String> {
-    let first_byte = image.data.iter().zip(interpreter.data).position(|(one, other)| one != other);
-    let describe: &dyn Fn(Outcome<'_>) -> String = match first_byte {
-        _ if image.verdict != interpreter.verdict.on_card() => &|fate| fate.verdict.to_string(),
-        _ if image.data.len() != interpreter.data.len() => &|fate| format!("{} bytes", fate.data.len()),
-        Some(at) => &move |fate| format!("{:#04x} in byte {at}", fate.data[at]),
-        _ if image.events != interpreter.events => &|fate| {
-            format!("the events [{}]", fate.events.iter().map(hex::encode).collect::<Vec<_>>().join(", "))
-        },
-        // A card has eight bits for the queue, and falls back on its own choice for any larger.
-        _ if image.queue != interpreter.queue && interpreter.queue.is_none_or(|queue| queue < 256) => {
-            &|fate| fate.queue.map_or("no queue".to_owned(), |queue| format!("queue {queue}"))
-        }
-        _ => return None,
-    };
-    Some(format!("the image gives {}, but the interpreter {}", describe(image), describe(interpreter)))
 }

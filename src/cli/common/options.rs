@@ -38,11 +38,6 @@ impl Selection {
         Ok(self.read(path)?.into_programs())
     }
 
-    /// As [`Self::programs`], for a file that has already been read.
-    pub(crate) fn programs_in(&self, path: &Path, bytes: &[u8]) -> Result<Vec<Program>> {
-        Ok(self.parse(path, bytes)?.into_programs())
-    }
-
     /// The one chosen program of a FILE argument.
     pub(crate) fn program(&self, path: &Path) -> Result<Program> {
         self.read(path)?.program().cloned().map_err(with_advice)
