@@ -17,6 +17,21 @@ const TABLE: &str = include_str!("../forms.txt");
 const FIELD_B_SHIFT: u32 = 10;
 const IS_CONSTANT: u64 = 1 << 5;
 
+/// The driver makes one read and one `write32_swap` of this.
+const COPY_OF_WORDS: &str = "
+    r2 = *(u32 *)(r1 + 0)
+    r3 = *(u32 *)(r1 + 4)
+    r4 = r2
+    r4 += 48
+    if r4 > r3 goto out
+    r3 = *(u64 *)(r2 + 0)
+    *(u64 *)(r2 + 32) = r3
+    r3 = *(u64 *)(r2 + 8)
+    *(u64 *)(r2 + 40) = r3
+out:
+    r0 = 2
+    exit";
+
 fn kind_of(operand: impl Into<Operand>) -> &'static str {
     match operand.into() {
         Operand::Imm(_) => "a constant",
@@ -167,7 +182,8 @@ fn the_driver_emits_what_the_table_credits_it_with() {
     if skip::without_nfp_ref() {
         return;
     }
-    let programs: Vec<_> = (0..40).map(|seed| generate(seed, Features::DRIVER).program).collect();
+    let generated = (0..40).map(|seed| generate(seed, Features::DRIVER).program);
+    let programs: Vec<_> = generated.chain([COPY_OF_WORDS.parse().unwrap()]).collect();
     let offloads = corpus::accepted()
         .into_iter()
         .map(|entry| entry.driver())

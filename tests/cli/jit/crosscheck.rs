@@ -44,8 +44,12 @@ fn one_that_does_something_else_fails() {
     if skip::without_root() || skip::without_tool("ip") {
         return;
     }
-    let report = crosscheck("port80_count.v3", "icmp_echo.v3").with_status(1).json();
-    let first = &report["differences"][0];
-    assert!(first["device"].as_str().unwrap().starts_with("passed"), "{report}");
-    assert!(first["simulator"].as_str().unwrap().starts_with("sent back"), "{report}");
+    let report = crosscheck("port80_count.v3", "pcp_to_dscp.v3").with_status(1).json();
+    let differences = report["differences"].as_array().unwrap();
+    assert_eq!(differences[0]["device"], "passed with 0x20 in byte 19", "{report}");
+    assert_eq!(differences[0]["simulator"], "passed with 0x00 in byte 19", "{report}");
+    assert!(differences.iter().any(|difference| difference["simulator"] == "dropped"), "{report}");
+
+    let other_maps = crosscheck("port80_count.v3", "icmp_echo.v3").with_status(2);
+    assert!(other_maps.stderr.contains("has no map `local_addrs`"), "{}", other_maps.stderr);
 }
