@@ -30,6 +30,7 @@ use xdpfit_verifier_sim::{Refusal, verify};
 use xdpfit_world::{ContentsError, Maps, MapsTooLarge, Room, Verdict, World};
 
 pub use self::runner::{Context, Deployment, Runner, Side};
+use crate::ported::RecordSizes;
 use crate::{ReadError, opt};
 
 /// What the simulator calls after each step.
@@ -105,11 +106,18 @@ pub struct Engine<'a> {
     events: Vec<Vec<u8>>,
     /// How many the interpreter has run.
     instructions: u64,
+    record_sizes: RecordSizes,
 }
 
 impl<'a> Engine<'a> {
     fn new(backend: Backend<'a>, maps: Maps, room: Room) -> Self {
-        Self { backend, world: World::new(maps, room), events: Vec::new(), instructions: 0 }
+        Self {
+            backend,
+            world: World::new(maps, room),
+            events: Vec::new(),
+            instructions: 0,
+            record_sizes: RecordSizes::default(),
+        }
     }
 
     /// Verifies and compiles `program`, and simulates the image on a card with this `profile`.
@@ -155,7 +163,7 @@ impl<'a> Engine<'a> {
         packet: &[u8],
         observer: Option<Observer<'_>>,
     ) -> Result<Outcome<'_>, RunError> {
-        let Self { backend, world, events, instructions } = self;
+        let Self { backend, world, events, instructions, record_sizes } = self;
         world.receive(packet);
         events.clear();
         let (verdict, cost) = match backend {
@@ -170,7 +178,10 @@ impl<'a> Engine<'a> {
             Backend::Kernel(kernel) => {
                 let outcome = kernel.run(packet)?;
                 world.receive(&outcome.packet);
-                events.extend(outcome.events.into_iter().map(|(_, record)| record));
+                for (map, mut record) in outcome.events {
+                    record_sizes.remove_padding(map, &mut record);
+                    events.push(record);
+                }
                 (outcome.verdict, None)
             }
         };
@@ -193,8 +204,13 @@ impl<'a> Engine<'a> {
         Ok(&self.world.maps)
     }
 
-    fn set_context(&mut self, Context { interface, queue, cpu }: Context) {
+    /// Readies it for `program`, which is all or half of `deployment`.
+    fn adapt(&mut self, program: &Program, deployment: &Deployment) {
+        let Context { interface, queue, cpu } = deployment.context;
         (self.world.ifindex, self.world.rx_queue, self.world.cpu) = (interface, queue, cpu);
+        if let Backend::Kernel(_) = self.backend {
+            self.record_sizes = RecordSizes::of(program, &deployment.layout);
+        }
     }
 
     fn kernel_map(&self, name: &str) -> Option<LiveMap<'_>> {

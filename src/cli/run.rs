@@ -4,6 +4,7 @@ mod expect;
 mod json;
 mod packets;
 mod profile;
+mod rules;
 mod text;
 mod trace;
 
@@ -11,19 +12,21 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use xdpfit_bpf::Program;
+use xdpfit_bpf::{MapDef, MapKind, Program};
 use xdpfit_nfp::sim::{Cost, Step};
 use xdpfit_nfp::{Profile, Trust};
 use xdpfit_nfp_jit::WordOrigin;
-use xdpfit_world::{Maps, Room, Verdict};
+use xdpfit_world::{Contents, Maps, Room, Verdict};
 
 use self::expect::{Mismatch, PacketTest};
 use self::json::JsonReport;
 use self::packets::Packets;
-use self::profile::{Hotspot, Profiler};
+use self::profile::{DriverProfiler, Hotspot, Profiler};
+use self::rules::Decider;
 use self::text::TextReport;
 use self::trace::{Trace, Tracer};
 use crate::capture::{CaptureWriter, Packet};
+use crate::cli::apply::rules::{CompiledFilter, RulesOption};
 use crate::cli::common::options::{Format, Selection, Target};
 use crate::cli::common::output::OutputFile;
 use crate::cli::common::status::Status;
@@ -32,6 +35,7 @@ use crate::cli::jit::CodegenOptions;
 use crate::cli::replay::{advise, read_entries};
 use crate::cli::{device, jit};
 use crate::entries::{self, NamedEntry};
+use crate::opt::Setting;
 use crate::run::{self, Deployment, Engine, Outcome, Runner, Side};
 
 const EXAMPLES: &str = "\
@@ -40,7 +44,8 @@ Examples:
   xdpfit run prog.o --send 'udp 192.0.2.1:4000 > 192.0.2.2:53 text=hello'
   xdpfit run prog.o --pcap in.pcap --expect test.json --bless
   xdpfit run prog.o --pcap in.pcap --trace --packet 7 --registers
-  xdpfit run prog.o --pcap in.pcap --profile
+  xdpfit run prog.o --pcap in.pcap --profile=driver
+  xdpfit run filter --rules rules.toml --pcap in.pcap
   sudo xdpfit run prog.o --pcap in.pcap --engine kernel --format json";
 
 #[derive(clap::Args)]
@@ -63,6 +68,9 @@ pub(crate) struct Args {
     /// Entries to put in the maps first, as JSON: {"map name": [{"key": KEY, "value": VALUE}]}
     #[arg(long, value_name = "FILE")]
     maps: Option<PathBuf>,
+    /// Give a `const volatile` variable a value, or `ingress_ifindex`, `rx_queue_index` or `cpu`
+    #[arg(long, value_name = "NAME=VALUE", conflicts_with = "rules")]
+    set: Vec<Setting>,
     /// Have the program's clock follow the capture's times, rather than move a microsecond a packet
     #[arg(long, requires = "pcap")]
     capture_time: bool,
@@ -87,15 +95,17 @@ pub(crate) struct Args {
     /// Show the BPF registers at each source line of the trace
     #[arg(long, requires = "trace", conflicts_with = "image")]
     registers: bool,
-    /// Sum cycles and memory waits by source line
-    #[arg(long)]
-    profile: bool,
+    /// Sum cycles by source line
+    #[arg(long, value_enum, value_name = "CODE", num_args = 0..=1, require_equals = true, default_missing_value = "image")]
+    profile: Option<ProfiledCode>,
     /// How many packets, and entries of each map, the text lists; JSON has them all
     #[arg(long, value_name = "N", default_value_t = 100)]
     show: usize,
     /// How to print the results
     #[arg(long, value_enum, default_value_t)]
     format: Format,
+    #[command(flatten)]
+    rules: RulesOption,
     #[command(flatten)]
     selection: Selection,
     #[command(flatten)]
@@ -115,13 +125,24 @@ enum EngineKind {
     Kernel,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum ProfiledCode {
+    /// The image that is simulated
+    Image,
+    /// The code that the stock driver would make
+    Driver,
+}
+
 /// What is known once the last packet has run.
 #[derive(Default)]
 struct Summary {
     verdicts: BTreeMap<Verdict, u64>,
     /// The sum over all packets, on the simulator.
     cost: Option<Cost>,
+    /// Whose code that is: `jit`'s, or that of `--image`.
+    cycles_of: &'static str,
     hotspots: Option<Vec<Hotspot>>,
+    driver_hotspots: Option<Vec<Hotspot>>,
     maps: BTreeMap<String, Vec<NamedEntry>>,
     /// For a split program.
     finished_on_card: Option<u64>,
@@ -131,7 +152,14 @@ struct Summary {
 
 /// Prints results as they come, so that memory does not grow with the capture.
 trait Report {
-    fn packet(&mut self, number: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()>;
+    /// `rule` is the one that decided, with `--rules`.
+    fn packet(
+        &mut self,
+        number: u64,
+        outcome: Outcome<'_>,
+        rule: Option<&str>,
+        trace: Option<&Trace>,
+    ) -> Result<()>;
 
     fn finish(&mut self, summary: &Summary) -> Result<()>;
 
@@ -140,19 +168,22 @@ trait Report {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
-    let simulator_only =
-        [("--image", args.image.is_some()), ("--trace", args.trace), ("--profile", args.profile)];
+    let simulator_only = [
+        ("--image", args.image.is_some()),
+        ("--trace", args.trace),
+        ("--profile", args.profile == Some(ProfiledCode::Image)),
+    ];
     if let Some((option, _)) = simulator_only.iter().find(|(_, is_given)| *is_given) {
         ensure!(args.engine == EngineKind::Nfp, "{option} is for the simulator, so it needs `--engine nfp`");
     }
-    let deployment = deployment(&args)?;
+    let subject = Subject::read(&args)?;
     let mut report: Box<dyn Report> = match args.format {
         Format::Text => Box::new(TextReport::new(args.show)),
         Format::Json => Box::new(JsonReport::new()),
     };
     let mut test = args.expect.as_deref().map(|path| PacketTest::read(path, args.bless)).transpose()?;
     let mut failed_trace = None;
-    let summary = match replay(&args, &deployment, test.as_mut(), &mut *report, &mut failed_trace) {
+    let summary = match replay(&args, &subject, test.as_mut(), &mut *report, &mut failed_trace) {
         Ok(summary) => summary,
         Err(error) => {
             let error = device::advise(error);
@@ -164,10 +195,40 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     Ok(test.map_or(Status::Success, |test| test.conclude(args.show)))
 }
 
+/// What is run, on which card, and from which map entries.
+struct Subject {
+    deployment: Deployment,
+    profile: Profile,
+    contents: Contents,
+    /// The rules that the filter was compiled for.
+    policy: Option<crate::rules::Policy>,
+}
+
+impl Subject {
+    fn read(args: &Args) -> Result<Self> {
+        let profile = args.target.profile()?;
+        let (deployment, mut contents, policy) = match args.rules.compile(&args.file, &profile)? {
+            Some(CompiledFilter { program, contents, policy }) => (program.into(), contents, Some(policy)),
+            None => (deployment(args)?, Contents::new(), None),
+        };
+        for (map, entries) in read_entries(args.maps.as_deref(), &deployment.original_maps())? {
+            contents.entry(map).or_default().extend(entries);
+        }
+        Ok(Self { deployment, profile, contents, policy })
+    }
+
+    /// The maps that the output lists.
+    fn shown_maps(&self) -> Vec<MapDef> {
+        let mut defs = self.deployment.original_maps();
+        defs.retain(|def| self.policy.is_none() || !rules::is_table(&def.name));
+        defs
+    }
+}
+
 fn deployment(args: &Args) -> Result<Deployment> {
     // A split program's name is that of neither half.
     let file = Selection { prog: None, ..args.selection.clone() }.read(&args.file)?;
-    let deployment = Deployment::new(&file, args.selection.prog.as_deref()).map_err(advise)?;
+    let deployment = Deployment::new(&file, args.selection.prog.as_deref(), &args.set).map_err(advise)?;
     if args.engine == EngineKind::Kernel {
         let is_default = deployment.context == run::Context::default();
         ensure!(is_default, "the kernel chooses the interface, the queue and the CPU; use `--engine bpf`");
@@ -206,39 +267,54 @@ fn load<'a>(
             "no card would load this: it takes {words} words, and the code store holds {room}"
         ));
     }
+    let is_declared_array = |def: &MapDef| def.kind == MapKind::ARRAY && !def.is_global_data();
+    if !profile.maps.creates_array_entries
+        && program.used_maps().iter().any(|map| is_declared_array(&program.maps[map.index()]))
+    {
+        terminal::note(
+            "note: this firmware creates no array entries, so a lookup misses unless --maps gives the entry; \
+             `xdpfit load` writes them all",
+        );
+    }
     Ok((Engine::simulator(program, &image, profile, trust, maps).map_err(advise)?, origins))
 }
 
 /// Runs every packet. `trace` is left holding that of a traced packet which fails.
 fn replay(
     args: &Args,
-    deployment: &Deployment,
+    subject: &Subject,
     mut test: Option<&mut PacketTest>,
     report: &mut dyn Report,
     trace: &mut Option<Trace>,
 ) -> Result<Summary> {
-    let (program, defs) = (&deployment.program, deployment.original_maps());
-    let contents = read_entries(args.maps.as_deref(), &defs)?;
-    let maps = deployment.initial_maps(&contents).map_err(advise)?;
+    let Subject { deployment, profile, contents, policy } = subject;
+    let program = &deployment.program;
+    let maps = deployment.initial_maps(contents).map_err(advise)?;
     let mut packets = Packets::choose(args, test.as_deref_mut())?;
-    let (engine, origins) = load(args, program, &args.target.profile()?, maps)?;
-    let runner = Runner::new(deployment, engine, &contents).map_err(advise)?;
+    let profiles_driver = args.profile == Some(ProfiledCode::Driver);
+    let driver =
+        profiles_driver.then(|| DriverProfiler::new(deployment, profile, maps.clone())).transpose()?;
+    let (engine, origins) = load(args, program, profile, maps)?;
+    let runner = Runner::new(deployment, engine).map_err(advise)?;
+    let decider = policy.as_ref().map(Decider::new);
     let mut output = match &args.output {
         Some(path) => Some(CaptureWriter::new(OutputFile::create(path)?, packets.has_nanoseconds())?),
         None => None,
     };
     let traced = if args.trace && args.packet.is_empty() { &[1] } else { &args.packet[..] };
-    let profiler = args.profile.then(Profiler::default);
-    let mut observed = ObservedRunner { runner, program, origins: &origins, traced, profiler };
+    let profiler = (args.profile == Some(ProfiledCode::Image)).then(Profiler::default);
+    let mut observed = ObservedRunner { runner, program, origins: &origins, traced, profiler, driver };
     let (mut summary, origin) = (Summary::default(), packets.origin());
 
     while let Some(packet) = packets.next()? {
         if args.capture_time {
             observed.runner.set_clock(packet.time.as_nanos() as u64);
         }
-        let outcome =
-            observed.run(packet, trace).with_context(|| format!("{origin}: packet {}", packet.number))?;
-        report.packet(packet.number, outcome, trace.take().as_ref())?;
+        let position = || format!("{origin}: packet {}", packet.number);
+        let outcome = observed.run(packet, trace).with_context(position)?;
+        let rule = decider.as_ref().map(|decider| decider.name(packet.data, outcome.verdict));
+        let rule = rule.transpose().with_context(position)?;
+        report.packet(packet.number, outcome, rule.as_deref(), trace.take().as_ref())?;
         summary.count(outcome);
         if let Some(test) = &mut test {
             test.observe(packet.data, outcome);
@@ -253,7 +329,9 @@ fn replay(
         bail!("{origin}: there is no packet {missing} to trace; the capture has {count}");
     }
     summary.hotspots = observed.profiler.map(|profiler| profiler.hotspots(program, &origins));
-    let maps = observed.runner.maps().map_err(advise)?;
+    summary.driver_hotspots = observed.driver.map(DriverProfiler::hotspots);
+    summary.cycles_of = if args.image.is_some() { "image" } else { "jit" };
+    let (maps, defs) = (observed.runner.maps().map_err(advise)?, subject.shown_maps());
     summary.maps = entries::name_all(maps.contents(), &defs);
     summary.differences = test.map(|test| test.finish(&defs, maps)).transpose()?;
     output.map(|output| output.into_inner().commit()).transpose()?;
@@ -284,11 +362,13 @@ struct ObservedRunner<'a> {
     /// The numbers of the packets to trace.
     traced: &'a [u64],
     profiler: Option<Profiler>,
+    driver: Option<DriverProfiler<'a>>,
 }
 
 impl ObservedRunner<'_> {
     /// If the packet is traced, that is left in `trace`, even after an error.
     fn run(&mut self, packet: Packet<'_>, trace: &mut Option<Trace>) -> Result<Outcome<'_>> {
+        self.driver.iter_mut().try_for_each(|driver| driver.record(packet.data))?;
         let mut tracer =
             self.traced.contains(&packet.number).then(|| Tracer::new(self.program, self.origins));
         let is_observed = tracer.is_some() || self.profiler.is_some();

@@ -11,7 +11,7 @@ use xdpfit_offload::view::{Clocks, Layout, Server, Store, StoreError, View};
 use xdpfit_world::{Contents, Maps, Room, Verdict};
 
 use super::{Backend, Engine, Outcome, RunError};
-use crate::ObjectFile;
+use crate::{ObjectFile, opt};
 
 /// How far the clock moves between packets, unless the caller sets it.
 const NANOSECONDS_A_PACKET: u64 = 1000;
@@ -70,18 +70,24 @@ impl From<Program> for Deployment {
 impl Deployment {
     /// The program of `file` with this `name`, or its only one, with `settings` made. A split program goes by the
     /// name that it had before.
-    pub fn new(file: &ObjectFile, name: Option<&str>) -> Result<Self, RunError> {
+    pub fn new(file: &ObjectFile, name: Option<&str>, settings: &[opt::Setting]) -> Result<Self, RunError> {
         let layout = file.layout()?;
         let split = match (name, layout.splits()) {
             (Some(name), splits) => splits.iter().find(|split| *split == name),
             (None, [only]) if file.programs().len() == 2 => Some(only),
             (None, _) => None,
         };
-        let context = Context::default();
-        let configured = |name: Option<&str>| {
+        let mut context = Context::default();
+        let mut configured = |name: Option<&str>| {
             let file = name.map_or_else(|| Ok(file.clone()), |name| file.clone().select(name))?;
             let program = file.program()?.clone();
-            Ok::<_, RunError>(program)
+            if settings.is_empty() {
+                return Ok::<_, RunError>(program);
+            }
+            let (mut programs, options) = opt::configure(&file, settings)?;
+            let interface = options.interface_index.unwrap_or(context.interface);
+            context = Context { interface, queue: options.queue_index, cpu: options.cpu };
+            Ok(programs.remove(0))
         };
         let (program, host_half) = match split {
             Some(name) => {
@@ -99,7 +105,8 @@ impl Deployment {
 
     /// The maps as an engine needs them, given `contents` in the original's terms.
     pub fn initial_maps(&self, contents: &Contents) -> Result<Maps, RunError> {
-        let original = self.filled_original(contents)?;
+        let mut original = Maps::new(&self.original_maps())?;
+        original.fill(contents)?;
         if self.layout.is_empty() {
             return Ok(original);
         }
@@ -110,10 +117,11 @@ impl Deployment {
         Ok(view.into_store())
     }
 
-    fn filled_original(&self, contents: &Contents) -> Result<Maps, RunError> {
-        let mut maps = Maps::new(&self.original_maps())?;
-        maps.fill(contents)?;
-        Ok(maps)
+    /// Empty maps in the original's terms, less those of which nothing is left.
+    fn remaining_maps(&self) -> Result<Maps, RunError> {
+        let mut defs = self.original_maps();
+        defs.retain(|def| !self.layout.is_gone(&def.name));
+        Ok(Maps::new(&defs)?)
     }
 }
 
@@ -136,14 +144,10 @@ struct Engines<'a> {
 }
 
 impl<'a> Runner<'a> {
-    /// `engine` has the deployment's program, and its [initial maps](Deployment::initial_maps) for `contents`. A
-    /// half for the host runs in the kernel if `engine` does, and otherwise on the interpreter.
-    pub fn new(
-        deployment: &'a Deployment,
-        mut engine: Engine<'a>,
-        contents: &Contents,
-    ) -> Result<Self, RunError> {
-        engine.set_context(deployment.context);
+    /// `engine` has the deployment's program, and its [initial maps](Deployment::initial_maps). A half for the host
+    /// runs in the kernel if `engine` does, and otherwise on the interpreter.
+    pub fn new(deployment: &'a Deployment, mut engine: Engine<'a>) -> Result<Self, RunError> {
+        engine.adapt(&deployment.program, deployment);
         let mut host = None;
         if let Some(half) = &deployment.host_half {
             let maps = engine.world.maps.clone();
@@ -151,16 +155,14 @@ impl<'a> Runner<'a> {
                 Backend::Kernel(_) => Engine::kernel(half, maps)?,
                 _ => Engine::interpreter(half, Room::KERNEL, maps),
             };
-            engine.set_context(deployment.context);
+            engine.adapt(half, deployment);
             host = Some((engine, half.reachable_maps()));
         }
         Ok(Self {
             clock: engine.world.clock,
             engines: Engines { card: engine, host },
             server: Server::new(deployment.layout.clone()),
-            original: (!deployment.layout.is_empty())
-                .then(|| deployment.filled_original(contents))
-                .transpose()?,
+            original: (!deployment.layout.is_empty()).then(|| deployment.remaining_maps()).transpose()?,
             packets: 0,
             events: Vec::new(),
         })

@@ -188,13 +188,15 @@ fn global_data_can_be_set_unless_it_is_constant() {
 fn a_failing_program_gets_status_1_and_still_one_document() {
     let scratch = Scratch::new();
     let pcap = scratch.file("in.pcap", pcap_of([[0; 60]]));
-    let (invalid, clock) =
-        (scratch.file("invalid.bpf", "exit"), scratch.file("clock.bpf", "call bpf_ktime_get_ns\nexit"));
+    let (invalid, task) = (
+        scratch.file("invalid.bpf", "exit"),
+        scratch.file("task.bpf", "call bpf_get_current_task\nr0 = 2\nexit"),
+    );
     for (program, engine, message) in [
         (&invalid, "nfp", "refused by the verifier"),
         (&invalid, "bpf", "refused by the verifier"),
-        (&clock, "nfp", "bpf_ktime_get_ns"),
-        (&clock, "bpf", "--engine kernel"),
+        (&task, "nfp", "bpf_get_current_task"),
+        (&task, "bpf", "--engine kernel"),
     ] {
         let document = xdpfit!("run", program, "--pcap", pcap, "--engine", engine, "--format=json")
             .fails(1, message)

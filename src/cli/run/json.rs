@@ -46,6 +46,8 @@ struct Packet<'a> {
     queue: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     finished_on: Option<Side>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     events: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -83,13 +85,19 @@ impl JsonReport {
 }
 
 impl Report for JsonReport {
-    fn packet(&mut self, _: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()> {
+    fn packet(
+        &mut self,
+        _: u64,
+        outcome: Outcome<'_>,
+        rule: Option<&str>,
+        trace: Option<&Trace>,
+    ) -> Result<()> {
         writeln!(self.out, "{}", if std::mem::replace(&mut self.has_packets, true) { "," } else { OPENING })?;
         let Outcome { verdict, data, cost, queue, events, finished_on } = outcome;
         let events = events.iter().map(hex::encode).collect();
         Ok(serde_json::to_writer(
             &mut self.out,
-            &Packet { verdict, data, counts: cost.into(), queue, finished_on, events, trace },
+            &Packet { verdict, data, counts: cost.into(), queue, finished_on, rule, events, trace },
         )?)
     }
 
@@ -101,11 +109,18 @@ impl Report for JsonReport {
                     .map(|hotspot| Hotspot { place: &hotspot.place, counts: Some(hotspot.cost).into() }),
             )
         });
+        let driver_profile = summary.driver_hotspots.as_ref().map(|hotspots| {
+            Vec::from_iter(hotspots.iter().map(|hotspot| {
+                json!({ "place": hotspot.place, "cycles": hotspot.cost.cycles, "helper_calls": hotspot.cost.helper_calls })
+            }))
+        });
         self.close([
             ("maps", json!(summary.maps)),
             ("verdicts", json!(summary.verdicts)),
             ("totals", json!(Counts::from(summary.cost))),
+            ("cycles_of", json!(summary.cost.map(|_| summary.cycles_of))),
             ("profile", json!(profile)),
+            ("driver_profile", json!(driver_profile)),
             ("differences", json!(summary.differences)),
         ])
     }

@@ -3,12 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use xdpfit_bpf::Program;
+use xdpfit_bpf::{Program, Slot};
+use xdpfit_driver_model::{DriverCycles, assess};
+use xdpfit_nfp::Profile;
 use xdpfit_nfp::sim::{Cost, Step};
 use xdpfit_nfp_jit::WordOrigin;
+use xdpfit_world::{Maps, World};
 
 use super::trace::{Instruction, Line};
+use crate::cli::common::status::Failure;
+use crate::cli::replay::advise;
+use crate::run::Deployment;
 
 /// What a word is charged to: the most telling thing that is known about it.
 #[derive(PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -50,15 +57,70 @@ impl Profiler {
         for (index, word) in self.words.into_iter().enumerate() {
             let Some((text, cost)) = word else { continue };
             let place = match origins.get(index).map(|origin| origin.slot) {
-                Some(Some(slot)) => Line::at(program, slot)
-                    .map_or_else(|| Site::Bpf(Instruction::at(program, slot)), Site::Source),
+                Some(Some(slot)) => Site::of(program, slot),
                 Some(None) => Site::EntryAndExit,
                 None => Site::Word { index, text },
             };
             *costs.entry(place).or_default() += cost;
         }
-        let mut hotspots: Vec<_> = costs.into_iter().map(|(place, cost)| Hotspot { place, cost }).collect();
-        hotspots.sort_by_key(|hotspot| Reverse(hotspot.cost.cycles));
-        hotspots
+        ranked(costs)
+    }
+}
+
+impl Site {
+    fn of(program: &Program, slot: Slot) -> Self {
+        Line::at(program, slot).map_or_else(|| Self::Bpf(Instruction::at(program, slot)), Self::Source)
+    }
+}
+
+fn ranked(costs: BTreeMap<Site, Cost>) -> Vec<Hotspot> {
+    let mut hotspots: Vec<_> = costs.into_iter().map(|(place, cost)| Hotspot { place, cost }).collect();
+    hotspots.sort_by_key(|hotspot| Reverse(hotspot.cost.cycles));
+    hotspots
+}
+
+/// The same for the stock driver's code. There is no image of that, so each packet is interpreted once more, on maps
+/// of its own, and each instruction is charged what the model of the driver says.
+pub(super) struct DriverProfiler<'a> {
+    program: &'a Program,
+    model: DriverCycles,
+    world: World,
+    costs: BTreeMap<Slot, Cost>,
+}
+
+impl<'a> DriverProfiler<'a> {
+    pub(super) fn new(deployment: &'a Deployment, profile: &Profile, maps: Maps) -> Result<Self> {
+        let Deployment { program, layout, .. } = deployment;
+        ensure!(
+            !layout.has_clock() && layout.evicted_maps().next().is_none(),
+            "--profile=driver does not take a program that needs the host's clock or evictions"
+        );
+        let model = assess(program, profile).image_size().and_then(|_| DriverCycles::new(program, profile));
+        let refused =
+            || Failure(format!("the driver makes no code for `{}`; `xdpfit check` says why", program.name));
+        Ok(Self {
+            program,
+            model: model.ok_or_else(refused)?,
+            world: World::new(maps, profile.room()),
+            costs: BTreeMap::new(),
+        })
+    }
+
+    pub(super) fn record(&mut self, packet: &[u8]) -> Result<()> {
+        self.world.receive(packet);
+        let charged = self.model.run(self.program, &mut self.world, |slot, work| {
+            let cost = self.costs.entry(slot).or_default();
+            cost.cycles += work.cycles;
+            cost.helper_calls += work.helper_calls;
+        });
+        charged.map(drop).map_err(|fault| advise(fault.into()))
+    }
+
+    pub(super) fn hotspots(self) -> Vec<Hotspot> {
+        let mut costs: BTreeMap<Site, Cost> = BTreeMap::new();
+        for (slot, cost) in self.costs {
+            *costs.entry(Site::of(self.program, slot)).or_default() += cost;
+        }
+        ranked(costs)
     }
 }

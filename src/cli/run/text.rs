@@ -42,7 +42,13 @@ impl TextReport {
 }
 
 impl Report for TextReport {
-    fn packet(&mut self, number: u64, outcome: Outcome<'_>, trace: Option<&Trace>) -> Result<()> {
+    fn packet(
+        &mut self,
+        number: u64,
+        outcome: Outcome<'_>,
+        rule: Option<&str>,
+        trace: Option<&Trace>,
+    ) -> Result<()> {
         if let Some(trace) = trace {
             write_trace(&mut self.traces, &format!("packet {number}: {}", outcome.verdict), trace)?;
         }
@@ -52,6 +58,7 @@ impl Report for TextReport {
             let numbers = [number, outcome.data.len() as u64].into_iter().chain(costs);
             let mut remarks = vec![outcome.verdict.to_string()];
             remarks.extend((outcome.finished_on == Some(Side::Host)).then(|| "on the host".to_owned()));
+            remarks.extend(rule.map(|rule| format!("by {rule}")));
             remarks.extend(outcome.queue.map(|queue| format!("queue {queue}")));
             remarks
                 .extend((!outcome.events.is_empty()).then(|| counted(outcome.events.len() as u64, "event")));
@@ -82,10 +89,18 @@ impl Report for TextReport {
         if let Some(Cost { cycles, waits, helper_calls, .. }) = summary.cost {
             let (waits, calls) = (counted(waits, "memory wait"), counted(helper_calls, "helper call"));
             let mean = cycles as f64 / packets as f64;
-            writeln!(out, "{} ({mean:.1} a packet), {waits}, {calls}", counted(cycles, "cycle"))?;
+            let code =
+                if summary.cycles_of == "jit" { "jit's code, not the driver's" } else { "the given image" };
+            writeln!(out, "{} ({mean:.1} a packet), {waits}, {calls}, in {code}", counted(cycles, "cycle"))?;
         }
-        if let Some((hotspots, total)) = summary.hotspots.as_ref().zip(summary.cost) {
-            write!(out, "\n{}", profile_table(hotspots, total))?;
+        if let Some(hotspots) = summary.hotspots.as_ref().filter(|_| packets > 0) {
+            write!(out, "\n{}", profile_table(hotspots, true))?;
+        }
+        if let Some(hotspots) = summary.driver_hotspots.as_ref().filter(|_| packets > 0) {
+            let cycles = total_cycles(hotspots);
+            let mean = cycles as f64 / packets as f64;
+            writeln!(out, "\n{} ({mean:.1} a packet) in the stock driver's code", counted(cycles, "cycle"))?;
+            write!(out, "{}", profile_table(hotspots, false))?;
         }
         write_maps(&mut out, &summary.maps, self.shown)
     }
@@ -127,7 +142,12 @@ fn position(source: &Line) -> String {
     format!("{}:{}", source.file.rsplit('/').next().unwrap_or_default(), source.line)
 }
 
-fn profile_table(hotspots: &[Hotspot], total: Cost) -> String {
+fn total_cycles(hotspots: &[Hotspot]) -> u64 {
+    hotspots.iter().map(|hotspot| hotspot.cost.cycles).sum()
+}
+
+fn profile_table(hotspots: &[Hotspot], knows_waits: bool) -> String {
+    let total = total_cycles(hotspots);
     let rows = hotspots.iter().map(|Hotspot { place, cost }| {
         let (place, text) = match place {
             Site::Source(source) => (position(source), source.text.clone()),
@@ -135,8 +155,9 @@ fn profile_table(hotspots: &[Hotspot], total: Cost) -> String {
             Site::Word { index, text } => (format!("word {index}"), text.clone()),
             Site::EntryAndExit => ("entry and exit".to_owned(), String::new()),
         };
-        let share = format!("{:.1}%", 100.0 * cost.cycles as f64 / total.cycles as f64);
-        [cost.cycles.to_string(), share, cost.waits.to_string(), cost.helper_calls.to_string(), place, text]
+        let share = format!("{:.1}%", 100.0 * cost.cycles as f64 / total as f64);
+        let waits = if knows_waits { cost.waits.to_string() } else { "-".to_owned() };
+        [cost.cycles.to_string(), share, waits, cost.helper_calls.to_string(), place, text]
     });
     table(["cycles", "share", "waits", "helpers", "line", ""], ..4, rows)
 }
