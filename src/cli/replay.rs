@@ -51,7 +51,7 @@ pub(crate) fn measure_split(
     pcap: &Path,
     maps: Option<&Path>,
 ) -> Result<SplitShare> {
-    let deployment = Deployment::new(file, Some(name), &[]).map_err(advise)?;
+    let deployment = Deployment::new(file, Some(name)).map_err(advise)?;
     let contents = read_entries(maps, &deployment.original_maps())?;
     let card = Engine::interpreter(&deployment.program, Room::KERNEL, deployment.initial_maps(&contents)?);
     let mut runner = Runner::new(&deployment, card).map_err(advise)?;

@@ -228,7 +228,8 @@ impl Subject {
 fn deployment(args: &Args) -> Result<Deployment> {
     // A split program's name is that of neither half.
     let file = Selection { prog: None, ..args.selection.clone() }.read(&args.file)?;
-    let deployment = Deployment::new(&file, args.selection.prog.as_deref(), &args.set).map_err(advise)?;
+    let deployment =
+        Deployment::with_settings(&file, args.selection.prog.as_deref(), &args.set).map_err(advise)?;
     if args.engine == EngineKind::Kernel {
         let is_default = deployment.context == run::Context::default();
         ensure!(is_default, "the kernel chooses the interface, the queue and the CPU; use `--engine bpf`");

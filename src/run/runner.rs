@@ -68,9 +68,17 @@ impl From<Program> for Deployment {
 }
 
 impl Deployment {
-    /// The program of `file` with this `name`, or its only one, with `settings` made. A split program goes by the
-    /// name that it had before.
-    pub fn new(file: &ObjectFile, name: Option<&str>, settings: &[opt::Setting]) -> Result<Self, RunError> {
+    /// The program of `file` with this `name`, or its only one. A split program goes by the name that it had before.
+    pub fn new(file: &ObjectFile, name: Option<&str>) -> Result<Self, RunError> {
+        Self::with_settings(file, name, &[])
+    }
+
+    /// As [`Self::new`], with `settings` made.
+    pub fn with_settings(
+        file: &ObjectFile,
+        name: Option<&str>,
+        settings: &[opt::Setting],
+    ) -> Result<Self, RunError> {
         let layout = file.layout()?;
         let split = match (name, layout.splits()) {
             (Some(name), splits) => splits.iter().find(|split| *split == name),
