@@ -93,8 +93,8 @@ pub enum Error {
 
 /// Rewrites the selected programs of `file`.
 ///
-/// Its other programs stay, with the maps that they use, unless that stops the selected ones and they cannot be
-/// fixed exactly themselves.
+/// Its other programs stay, with the maps that they use, unless that stops the selected ones and they are inlined
+/// tail callees or cannot be fixed exactly themselves.
 pub fn optimize(file: &ObjectFile, options: &Options) -> Result<Outcome, Error> {
     let job = Job::new(file, options)?;
     if options.split && job.programs.iter().any(split::needs_host) {
@@ -103,7 +103,9 @@ pub fn optimize(file: &ObjectFile, options: &Options) -> Result<Outcome, Error> 
     let works = |outcome: &Outcome| outcome.optimized.programs.iter().all(|result| result.after.works());
     let mut outcome = job.run(options.alone, false)?;
     let is_held_back = outcome.object.is_none() && !options.alone && job.shares_maps()?;
-    let is_alone = options.alone || (is_held_back && (options.split || job.has_unfixable_siblings()?));
+    let inlines_siblings = options.port && !job.common.tail_calls.is_empty();
+    let is_alone = options.alone
+        || (is_held_back && (options.split || inlines_siblings || job.has_unfixable_siblings()?));
     if is_alone && !options.alone {
         outcome = job.run(true, false)?;
     }
@@ -197,6 +199,7 @@ impl<'a> Job<'a> {
             options.foreign_maps = editor.maps_used_outside(&self.programs)?;
         }
         options.foreign_maps.extend(self.maps_of_earlier_ports()?);
+        options.max_entries.retain(|map, _| !options.foreign_maps.contains(map));
         options.drop_unused_maps = is_alone;
         Ok(options)
     }

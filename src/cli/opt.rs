@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-pub(crate) use self::hand_over::shares;
+pub(crate) use self::hand_over::{HandOverRow, Share, shares};
 pub(crate) use self::ports::{PortOptions, rewrite_first};
 use self::report::Report;
 use crate::ObjectFile;

@@ -1,3 +1,6 @@
+mod options;
+mod ports;
+
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -41,13 +44,16 @@ fn symbols(path: &Path) -> BTreeSet<String> {
     named.map(|symbol| elf.strtab[symbol.st_name].to_owned()).collect()
 }
 
-/// Loads it with each of the usual loaders, and checks that the kernel has its source lines.
+fn check_every_loader(path: &Path) {
+    if !loaders::are_missing() {
+        loaders::check_all(path);
+    }
+}
+
+/// Loads it with bpftool and `xdpfit load`, and checks that the kernel has its source lines.
 fn check_loads(path: &Path) {
     if skip::without_root() || skip::without_tool("bpftool") || skip::without_tool("ip") {
         return;
-    }
-    if !loaders::are_missing() {
-        loaders::check_all(path);
     }
     let script = r#"bpftool prog loadall "$0" /sys/fs/bpf/all
         bpftool prog dump xlated pinned "/sys/fs/bpf/all/$1" linum | grep -q line_num

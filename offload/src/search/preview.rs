@@ -151,6 +151,10 @@ fn try_remedies(
             break;
         }
         let (outcomes, _) = rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Fixed);
+        // A port of a shared map can cure one program at the cost of another.
+        if assessments.iter().zip(&outcomes).any(|(before, (_, after))| before.works() && !after.works()) {
+            continue;
+        }
         for (index, (result, after)) in outcomes.iter().enumerate() {
             let (preview, before) = (&mut previews[index], &assessments[index]);
             preview.way_in = preview.way_in.or(way_in(remedy, after).filter(|_| !before.works()));

@@ -25,6 +25,8 @@ pub(super) struct Splitter<'a> {
     whole: Whole,
     barriers: Barriers,
     shunned: BTreeSet<Point>,
+    /// Why the first of those was.
+    host_refusal: Option<String>,
     /// The redirects that have become `XDP_TX`.
     pub(super) bounces: Vec<Slot>,
 }
@@ -51,6 +53,7 @@ impl<'a> Splitter<'a> {
             whole: Whole::new(body),
             barriers: Barriers::new(),
             shunned: BTreeSet::new(),
+            host_refusal: None,
             bounces,
         };
         // A port would make it a constant, but the host's half may well choose a socket by it.
@@ -117,7 +120,14 @@ impl<'a> Splitter<'a> {
                 .line_at(reason.slot)
                 .map(|at| format!(" ({}:{})", at.file, at.line))
                 .unwrap_or_default();
-            return Err(format!("the host would be left with as much work as before: {reason}{line}"));
+            let later = self
+                .host_refusal
+                .as_ref()
+                .map(|refusal| format!(". From a later place, the host's half fails: {refusal}"));
+            return Err(format!(
+                "the host would be left with as much work as before: {reason}{line}{}",
+                later.unwrap_or_default()
+            ));
         }
         let host = (!cut.places.is_empty()).then(|| host::build(&self.whole, &cut, self.secret()));
         Ok(Halves { card: card::build(&self.whole, &cut, self.secret()), host, cut })
@@ -126,13 +136,14 @@ impl<'a> Splitter<'a> {
     /// The host's half as bytecode. If that does not verify, the places that are to blame are shunned from now on.
     pub(super) fn compile_host(&mut self, halves: &Halves, headroom: u32) -> Option<Emitted> {
         let compiled = self.compile(halves.host.as_ref()?, guards::guard_accesses);
-        if compiled.is_none() {
+        if let Err(refusal) = &compiled {
+            self.host_refusal.get_or_insert_with(|| refusal.clone());
             let fails_alone = |place: &&cut::Place| {
                 let only = Barriers::from([(place.point, place.reason.clone())]);
                 let cut = Cut::new(&self.whole, &only, &BTreeSet::new(), headroom);
                 cut.is_none_or(|cut| {
                     self.compile(&host::build(&self.whole, &cut, self.secret()), guards::guard_accesses)
-                        .is_none()
+                        .is_err()
                 })
             };
             let places = &halves.cut.places;
@@ -141,13 +152,13 @@ impl<'a> Splitter<'a> {
             guilty.extend(places.iter().filter(|_| guilty.is_empty()).collect::<Vec<_>>());
             self.shunned.extend(guilty.into_iter().flat_map(|place| self.whole.stretch_before(place.point)));
         }
-        compiled
+        compiled.ok()
     }
 
     pub(super) fn compile_card(&self, halves: &Halves) -> Option<Emitted> {
         match halves.host.is_none() && self.bounces.is_empty() {
             true => Some(self.with_maps(Emitted::unchanged(self.program()), &self.porting.maps.0)),
-            false => self.compile(&halves.card, |_| ()),
+            false => self.compile(&halves.card, |_| ()).ok(),
         }
     }
 
@@ -157,9 +168,7 @@ impl<'a> Splitter<'a> {
     }
 
     /// Bytecode that each kernel accepts if it accepts the input.
-    fn compile(&self, body: &Body, amend: fn(&mut Body)) -> Option<Emitted> {
-        let verifies =
-            |program: &Program, kernel| verify(program, &verifier::Options::for_kernel(kernel)).is_ok();
+    fn compile(&self, body: &Body, amend: fn(&mut Body)) -> Result<Emitted, String> {
         let with = |plan| {
             let pipeline = Pipeline {
                 input: self.input,
@@ -168,14 +177,22 @@ impl<'a> Splitter<'a> {
                 faults: &Faults::default(),
                 observer: None,
             };
-            let emitted = pipeline.compile_for_kernel(body.clone(), amend).ok()?;
-            let suits = |kernel| verifies(&emitted.program, kernel) || !verifies(self.program(), kernel);
-            [Kernel::Linux6_12, Kernel::Latest].into_iter().all(suits).then_some(emitted)
+            let emitted =
+                pipeline.compile_for_kernel(body.clone(), amend).map_err(|stuck| stuck.to_string())?;
+            for kernel in [Kernel::Linux6_12, Kernel::Latest] {
+                let options = verifier::Options::for_kernel(kernel);
+                if let Some(refusal) = verify(&emitted.program, &options)
+                    .err()
+                    .filter(|_| verify(self.program(), &options).is_ok())
+                {
+                    let line =
+                        emitted.program.line_at(refusal.slot).map(|at| format!(" ({}:{})", at.file, at.line));
+                    return Err(format!("{refusal}{}", line.unwrap_or_default()));
+                }
+            }
+            Ok(emitted)
         };
-        let cautious = Plan::CAUTIOUS.with(Pass::PackFrame);
-        [Plan::USUAL, Plan::USUAL.without([Pass::Bold, Pass::ThreadJumps]), cautious]
-            .into_iter()
-            .find_map(with)
+        with(Plan::USUAL).or_else(|_| with(Plan::CAUTIOUS.with(Pass::PackFrame).with(Pass::PromoteStack)))
     }
 }
 

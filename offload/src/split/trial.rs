@@ -202,6 +202,9 @@ impl Trials<'_> {
                     Some(map),
                     _,
                 ) => self.bar_map(map, &finding.message),
+                (rule, _, None) if !matches!(rule, Rule::CodeStore | Rule::StackSize) => {
+                    return Setback::GiveUp(cannot_split(self.splitters[index].program(), &finding.message));
+                }
                 (_, _, Some(slot)) => self.splitters[index].bar_instruction(slot, &finding.message),
                 _ => false,
             };

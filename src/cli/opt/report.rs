@@ -1,5 +1,6 @@
 //! What `opt` says of one object.
 
+use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::Path;
 
@@ -91,13 +92,13 @@ impl Report {
         let previews =
             may_do_better.then(|| opt::preview_from(bolder, file, &befores, options).ok()).flatten();
         let previews = previews.unwrap_or_else(|| vec![Preview::default(); befores.len()]);
-        let refused = previews.iter().zip(&optimized.programs).filter(|(_, result)| !result.is_fixed());
+        let refused = previews.iter().zip(&optimized.programs).filter(|(_, result)| !result.before.works());
         let ways_in: Option<Vec<Remedy>> = refused.map(|(preview, _)| Some(preview.way_in?.remedy)).collect();
 
         let held = maps_held.iter().filter(|_| options.port);
         let mut notes =
             Vec::from_iter(held.map(|map| {
-                format!("`{map}` stays as it is, since code that is not being rewritten uses it")
+                format!("`{map}` stays as it is, since code that is not being rewritten uses it; `--alone` leaves that out")
             }));
         notes.extend(
             optimized
@@ -108,7 +109,8 @@ impl Report {
         notes.extend(
             optimized.programs.iter().filter(|_| !written).flat_map(|result| hints(result, file, options)),
         );
-        notes.dedup();
+        let mut seen = BTreeSet::new();
+        notes.retain(|note| seen.insert(note.clone()));
 
         let row = |(((input, result), preview), host)| Row::new(file.name(), input, result, preview, host);
         Self {
@@ -201,14 +203,13 @@ impl Report {
 /// The options that may help with a program of an object that was not written.
 fn hints(result: &Rewritten, file: &ObjectFile, options: &opt::Options) -> Vec<String> {
     let breaks = |rule| options.port && result.after.findings.iter().any(|finding| finding.rule == rule);
-    let has_array = result
-        .program
-        .used_maps()
-        .iter()
-        .any(|map| result.program.maps[map.index()].kind == MapKind::PROG_ARRAY);
+    let used = result.program.used_maps();
+    let has_array = used.iter().any(|map| result.program.maps[map.index()].kind == MapKind::PROG_ARRAY);
+    let only_siblings_maps_at_fault = result.after.refusal.is_none()
+        && result.after.findings.iter().all(|finding| finding.map.is_some_and(|map| !used.contains(&map)));
     let hints = [
         (
-            result.is_fixed() && file.programs().len() > 1,
+            (result.is_fixed() || only_siblings_maps_at_fault) && file.programs().len() > 1,
             format!("`--prog {}` writes that program alone", result.program.name),
         ),
         (
