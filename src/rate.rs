@@ -112,7 +112,7 @@ impl<'a> Code<'a> {
                 }
             }
             Maker::Jit(compiled) => {
-                let executions = |counted| heaviest(&|slot, _| u64::from(slot == counted));
+                let executions = |counted: &[Slot]| heaviest(&|slot, _| u64::from(counted.contains(&slot)));
                 let graph = ImageGraph::new(self.program, compiled, self.profile, executions)?;
                 for figure in FIGURES {
                     *figure(&mut worst) = graph.bound(|mut work| *figure(&mut work));

@@ -70,11 +70,12 @@ impl Words<'_> {
         loaded.find(|(dest, _)| dest.reg() == Some(Reg::Gpr(abi::RETURN_ADDRESS))).map(|(_, word)| word)
     }
 
-    /// Where a function that is compiled once may return to.
-    fn return_sites(&self) -> Vec<usize> {
-        let calls =
-            (0..self.forms.len()).filter(|&word| matches!(self.origin(word), Some((_, Insn::Call { .. }))));
-        calls.filter_map(|word| self.loaded_address(word)).map(|(_, site)| site).collect()
+    /// Each call of a function that is compiled once, with the word that it returns to.
+    fn calls(&self) -> impl Iterator<Item = (Slot, usize)> {
+        (0..self.forms.len()).filter_map(|word| match self.origin(word)? {
+            (slot, Insn::Call { .. }) => Some((slot, self.loaded_address(word)?.1)),
+            _ => None,
+        })
     }
 
     fn edges(&self, position: usize, return_sites: &[usize]) -> Option<Vec<Edge>> {
@@ -118,30 +119,36 @@ impl Words<'_> {
 }
 
 impl ImageGraph {
-    /// `executions` gives the most times that a BPF instruction runs for one packet.
+    /// `executions` gives the most times that some BPF instructions run in all for one packet.
     pub(super) fn new(
         program: &Program,
         compiled: &Compiled,
         profile: &Profile,
-        executions: impl Fn(Slot) -> Option<u64>,
+        executions: impl Fn(&[Slot]) -> Option<u64>,
     ) -> Option<Self> {
         let forms = compiled.image.words().iter().map(|&word| Some(xdpfit_nfp::Insn::decode(word)?.form()));
         let words = Words { program, compiled, profile, forms: forms.collect::<Option<_>>()? };
-        let return_sites = words.return_sites();
+        let return_sites = Vec::from_iter(words.calls().map(|(_, site)| site));
         let edges = (0..words.forms.len()).map(|position| words.edges(position, &return_sites));
         let edges: Vec<_> = edges.collect::<Option<_>>()?;
         let flow = Flow::new(edges.iter().map(|ways| ways.iter().filter_map(|edge| edge.to)));
 
         let header_executions = |header: usize| {
-            let straight_on = std::iter::successors(Some(header), |&word| edges[word][0].to);
-            let branch = straight_on.take(edges.len()).find(|&word| edges[word].len() > 1)?;
-            let (slot, _) = words.origin(branch)?;
-            let mut latches =
-                flow.predecessors(header).iter().filter(|&&latch| flow.goes_back(latch, header));
+            let straight_on = std::iter::successors(Some(header), |&word| match edges[word][..] {
+                [only] => only.to,
+                _ => None,
+            });
+            let branch = straight_on.take(edges.len()).last()?;
+            // A return has no instruction of its own, but follows a call.
+            let slots = match words.forms[branch] {
+                Form::Jump { .. } => words.calls().map(|(slot, _)| slot).collect(),
+                _ => vec![words.origin(branch)?.0],
+            };
+            let mut latches = flow.predecessors(header).iter().filter(|&&latch| flow.goes_back(latch, header));
             Some(match latches.find_map(|&latch| words.division_steps(latch)) {
-                Some(steps) => executions(slot)?.saturating_mul(steps),
+                Some(steps) => executions(&slots)?.saturating_mul(steps),
                 // A bounds check may have moved up into an iteration that does not get as far as its instruction.
-                None => executions(slot)? + 1,
+                None => executions(&slots)? + 1,
             })
         };
         let headers = flow.order().iter().filter(|&&word| flow.is_cycle_entry(word));
