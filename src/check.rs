@@ -11,7 +11,10 @@
 //! }
 //! ```
 
+use std::slice;
+
 use xdpfit_driver_model::{Assessment, Finding, Rule, assess_together, surprises};
+use xdpfit_offload::split;
 use xdpfit_verifier_sim::{self as verifier, Kernel, verify};
 
 use crate::{ObjectFile, Profile, Program};
@@ -35,33 +38,61 @@ impl Default for Options {
 /// What is known of one program.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Checked<'a> {
-    /// The program.
-    pub program: &'a Program,
+pub struct Checked {
+    /// The program. The card's half of a split one has only the maps that it uses.
+    pub program: Program,
+    /// Whether it is the host's half of a split program, which has only the verifier to pass.
+    pub runs_on_host: bool,
     /// What the kernel and the driver make of it, after the object's earlier programs.
     pub assessment: Assessment,
     /// What loads, but does not do on the card what it does on the host.
     pub surprises: Vec<Finding>,
 }
 
-/// Checks each program of `object`.
-pub fn check<'a>(object: &'a ObjectFile, options: &Options) -> Vec<Checked<'a>> {
-    check_programs(object.programs(), options)
+/// The selected programs of `object` that are meant for the card, as the driver meets them, and the host's halves of
+/// those that have been split.
+pub(crate) fn sides(object: &ObjectFile) -> (Vec<Program>, Vec<Program>) {
+    let layout = object.layout().unwrap_or_default();
+    let is_half = |program: &Program, side: &str| {
+        program.name.strip_suffix(side).is_some_and(|name| layout.splits().iter().any(|split| split == name))
+    };
+    let (host, card): (Vec<_>, Vec<_>) =
+        object.programs().iter().cloned().partition(|program| is_half(program, "_host"));
+    let as_met =
+        |program: Program| if is_half(&program, "_card") { split::on_card(&program) } else { program };
+    (card.into_iter().map(as_met).collect(), host)
+}
+
+/// Checks each selected program of `object`. The host's halves come last.
+pub fn check(object: &ObjectFile, options: &Options) -> Vec<Checked> {
+    let (card, host) = sides(object);
+    let on_host = host.into_iter().map(|program| {
+        let mut assessment =
+            assess_together(slice::from_ref(&program), &options.profile, options.kernel).remove(0);
+        (assessment.findings, assessment.size, assessment.stack, assessment.maps, assessment.max_mtu) =
+            Default::default();
+        Checked { program, runs_on_host: true, assessment, surprises: Vec::new() }
+    });
+    check_programs(card, options).into_iter().chain(on_host).collect()
 }
 
 /// Checks programs that share their maps, as those of one object do.
-pub fn check_programs<'a>(programs: &'a [Program], options: &Options) -> Vec<Checked<'a>> {
-    let assessments = assess_together(programs, &options.profile, options.kernel);
-    programs.iter().zip(assessments).map(|(program, assessment)| Checked::new(program, assessment)).collect()
+pub fn check_programs(programs: Vec<Program>, options: &Options) -> Vec<Checked> {
+    let assessments = assess_together(&programs, &options.profile, options.kernel);
+    programs
+        .into_iter()
+        .zip(assessments)
+        .map(|(program, assessment)| Checked::new(program, assessment))
+        .collect()
 }
 
-impl<'a> Checked<'a> {
-    pub(crate) fn new(program: &'a Program, assessment: Assessment) -> Self {
-        let mut surprises = surprises(program);
+impl Checked {
+    pub(crate) fn new(program: Program, assessment: Assessment) -> Self {
+        let mut surprises = surprises(&program);
         // A refusal says these things itself.
         let is_repeated = |rule| matches!(rule, Rule::NewerKernelRefuses | Rule::Unoptimized);
         surprises.retain(|finding| assessment.refusal.is_none() || !is_repeated(finding.rule));
-        Self { program, assessment, surprises }
+        Self { program, runs_on_host: false, assessment, surprises }
     }
 
     /// Whether it loads and has nothing worse than warnings.

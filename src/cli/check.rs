@@ -1,8 +1,10 @@
 //! `xdpfit check`.
 
+mod ways_in;
+
 use std::collections::BTreeSet;
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
@@ -10,7 +12,9 @@ use xdpfit_driver_model::Rule;
 use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::Kernel;
 
+use self::ways_in::WaysIn;
 use crate::check::{self, Options};
+use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::options::{Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::Status;
@@ -39,11 +43,19 @@ pub(crate) struct Args {
     /// BPF objects, folders to search for them, or names of built-in programs
     #[arg(required = true, value_name = "FILE|DIR")]
     files: Vec<PathBuf>,
+    /// For a program that would have to be split, tell what share of this capture the card would finish
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+    /// The entries that the maps start with, as for `run`
+    #[arg(long, value_name = "FILE", requires = "pcap")]
+    maps: Option<PathBuf>,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    rules: RulesOption,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -76,16 +88,12 @@ struct Checked {
     maps: u32,
     map_entries: u64,
     max_mtu: Option<u32>,
-    way_in: Option<WayIn>,
+    /// Whether it is the host's half of a split program.
+    runs_on_host: bool,
+    #[serde(flatten)]
+    ways_in: WaysIn,
     #[serde(skip)]
     kernel: Kernel,
-}
-
-/// The mildest command after which a refused program works, and the driver's words then.
-#[derive(Serialize)]
-struct WayIn {
-    command: &'static str,
-    driver_insns: u32,
 }
 
 #[derive(Serialize)]
@@ -106,11 +114,12 @@ struct Document<'a> {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
-    let (profile, budget) = (args.target.profile()?, args.budget.read()?);
+    let (profile, budget) = (args.target.profile()?, args.budget.clone().read()?);
     let options = Options { profile: profile.clone(), kernel: args.kernel.kernel };
     let rewriting = args.ports.options(profile.clone());
-    let mut batch =
-        Batch::try_run(&args.files, &args.selection, |input| Checked::all(input, &options, &rewriting));
+    let mut batch = Batch::try_run(&args.files, &args.selection, |input| {
+        Checked::all(input, &args, &options, &rewriting)
+    });
     budget.enforce(batch.results.iter_mut().map(|checked| &mut checked.subject).collect());
 
     let subjects = Vec::from_iter(batch.results.iter().map(|checked| &checked.subject));
@@ -142,42 +151,42 @@ pub(crate) fn main(args: Args) -> Result<Status> {
 }
 
 impl Checked {
-    fn all(input: &Input<'_>, options: &Options, rewriting: &opt::Options) -> Result<Vec<Self>> {
-        if rewriting.port {
+    fn all(input: &Input<'_>, args: &Args, options: &Options, rewriting: &opt::Options) -> Result<Vec<Self>> {
+        let rewritten = if let Some(filter) = args.rules.compile(Path::new(input.file), &options.profile)? {
+            check::check_programs(vec![filter.program], options)
+        } else if rewriting.port || rewriting.split {
             let outcome = opt::optimize(input.object, rewriting).with_context(|| input.file.to_owned())?;
-            let ported = Vec::from_iter(outcome.optimized.programs.into_iter().map(|result| result.program));
-            let checked = check::check_programs(&ported, options);
+            match outcome.object {
+                Some(object) => check::check(&object, options),
+                None => check::check_programs(
+                    outcome.optimized.programs.into_iter().map(|result| result.program).collect(),
+                    options,
+                ),
+            }
+        } else {
+            let checked = check::check(input.object, options);
+            let sample = args.pcap.as_deref().map(|pcap| (pcap, args.maps.as_deref()));
+            let found = ways_in::find(input.object, &checked, rewriting, sample)?;
             return Ok(checked
                 .iter()
-                .map(|checked| Self::new(input.file, checked, &Preview::default()))
+                .zip(found)
+                .map(|(checked, found)| Self::new(input.file, checked, found))
                 .collect());
-        }
-        let checked = check::check(input.object, options);
-        let assessments = Vec::from_iter(checked.iter().map(|checked| checked.assessment.clone()));
-        let needs_rewrite = assessments.iter().any(|assessment| !assessment.works());
-        // An object that cannot be edited has no remedy.
-        let previews =
-            needs_rewrite.then(|| opt::preview(input.object, &assessments, rewriting).ok()).flatten();
-        let previews = previews.unwrap_or_else(|| vec![Preview::default(); checked.len()]);
-        Ok(checked
-            .iter()
-            .zip(&previews)
-            .map(|(checked, preview)| Self::new(input.file, checked, preview))
-            .collect())
+        };
+        Ok(rewritten.iter().map(|checked| Self::new(input.file, checked, Default::default())).collect())
     }
 
-    fn new(file: &str, checked: &check::Checked<'_>, preview: &Preview) -> Self {
-        let check::Checked { program, assessment, surprises } = checked;
+    fn new(file: &str, checked: &check::Checked, (preview, ways_in): (Preview, WaysIn)) -> Self {
+        let check::Checked { program, runs_on_host, assessment, surprises } = checked;
         let mut subject = Subject::new(file, program, assessment);
         subject.add(Problem::with_remedies(file, program, assessment, &preview.remedies));
         subject.add(Problem::of_surprises(file, program, surprises));
         Self {
             subject,
-            way_in: preview
-                .way_in
-                .map(|way| WayIn { command: way.remedy.command(), driver_insns: way.words }),
+            runs_on_host: *runs_on_host,
+            ways_in,
             kernel: assessment.kernel,
-            offloadable: assessment.offloadable(),
+            offloadable: assessment.offloadable() && !runs_on_host,
             kind: program.kind.to_string().to_lowercase(),
             bpf_insns: program.code.len(),
             stack_bytes: assessment.stack,
@@ -193,6 +202,7 @@ impl Checked {
         let is_only_length =
             |problem: &Problem| problem.kind > Kind::Refused || problem.code == Rule::CodeStore.code();
         let verdict = match problems.iter().map(|problem| problem.kind).min() {
+            None if self.runs_on_host => "runs on the host",
             None | Some(Kind::Warning) => "offloadable",
             Some(Kind::Unverifiable) => return format!("unverifiable on {}", self.kernel.version()),
             Some(Kind::NotAnalysed) if problems.iter().all(|problem| problem.kind != Kind::Refused) => {
@@ -239,12 +249,10 @@ fn table(programs: &[Checked], profile: &Profile) -> Table {
     Table { columns, rows: programs.iter().map(row).collect() }
 }
 
-/// A sentence for each program that a rewrite would get onto the card.
+/// What would get each program onto the card.
 fn ways_in(programs: &[Checked], escape: fn(&str) -> String) -> impl Iterator<Item = String> {
-    programs.iter().filter_map(move |Checked { subject, way_in, .. }| {
-        let WayIn { command, driver_insns } = way_in.as_ref()?;
-        let (name, file) = (escape(&subject.name), escape(&subject.file));
-        Some(format!("After `{command}`, {name} of {file} offloads in {driver_insns} words."))
+    programs.iter().flat_map(move |Checked { subject, ways_in, .. }| {
+        ways_in.lines(&format!("{} of {}", escape(&subject.name), escape(&subject.file)), escape)
     })
 }
 

@@ -13,6 +13,7 @@ use xdpfit_nfp::rate::Card;
 
 use self::measure::{Inputs, Maker, Rated};
 use crate::capture::CaptureWriter;
+use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::options::{Selection, Target};
 use crate::cli::common::output::{self, OutputFile, stdout};
 use crate::cli::common::status::Status;
@@ -58,6 +59,8 @@ pub(crate) struct Args {
     output: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    rules: RulesOption,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -147,6 +150,7 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         profile: &profile,
         pcap: args.pcap.as_deref(),
         maps: args.maps.as_deref(),
+        rules: &args.rules,
         keeps_packets: args.format == Format::Json,
         finds_worst_packet: args.worst_pcap.is_some(),
         gate: args.min_rate.map(|least| (args.code, least)),

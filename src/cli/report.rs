@@ -3,6 +3,7 @@
 pub(crate) mod annotations;
 pub(crate) mod batch;
 pub(crate) mod budget;
+pub(crate) mod card_side;
 pub(crate) mod html;
 pub(crate) mod kernel;
 pub(crate) mod problem;

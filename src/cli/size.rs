@@ -11,13 +11,14 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use serde::Serialize;
-use xdpfit_driver_model::assess_together;
+use xdpfit_bpf::Program;
+use xdpfit_driver_model::{assess, assess_together};
 use xdpfit_loader::{Build, BuiltIn};
 use xdpfit_nfp::Profile;
-use xdpfit_offload::rewrite::Rewritten;
 
 use self::breakdown::By;
 use self::measure::Measured;
+use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::options::{Selection, Target};
 use crate::cli::common::output::{OutputFile, stdout};
 use crate::cli::common::status::Status;
@@ -25,6 +26,7 @@ use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::annotations;
 use crate::cli::report::batch::{Batch, Unreadable};
 use crate::cli::report::budget::BudgetOptions;
+use crate::cli::report::card_side::CardSide;
 use crate::cli::report::kernel::KernelOption;
 use crate::cli::report::table::{Table, markdown};
 
@@ -59,6 +61,8 @@ pub(crate) struct Args {
     output: Option<PathBuf>,
     #[command(flatten)]
     selection: Selection,
+    #[command(flatten)]
+    rules: RulesOption,
     #[command(flatten)]
     target: Target,
     #[command(flatten)]
@@ -102,18 +106,24 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     let shows_opt =
         !args.no_opt && args.old.is_empty() && !matches!(args.format, Format::Sarif | Format::Github);
     let measure_all = |paths: &[PathBuf], needs_driver: bool| {
-        Batch::run(paths, &args.selection, |input| {
-            let assessments = assess_together(input.programs, &profile, args.kernel.kernel);
-            let optimized = if shows_opt { input.optimized(&profile) } else { vec![None; assessments.len()] };
-            let measure = |((program, assessment), optimized): (_, Option<Rewritten>)| Measured {
-                opt_insns: optimized.and_then(|optimized| Some(optimized.after.image_size()?.words)),
+        Batch::try_run(paths, &args.selection, |input| {
+            let card = CardSide::new(input, &args.rules, &profile)?;
+            let assessments = assess_together(&card.programs, &profile, args.kernel.kernel);
+            let optimized = if shows_opt { card.optimized(&profile) } else { vec![None; assessments.len()] };
+            let measure = |((program, assessment), optimized): ((_, _), Option<Program>)| Measured {
+                opt_insns: optimized
+                    .and_then(|optimized| Some(assess(&optimized, &profile).image_size()?.words)),
                 ..Measured::new(input.file, program, &assessment, &profile, by, needs_driver)
             };
-            input.programs.iter().zip(assessments).zip(optimized).map(measure).collect()
+            Ok(card.programs.iter().zip(assessments).zip(optimized).map(measure).collect())
         })
     };
 
-    let files = if args.files.is_empty() { built_ins(&args.selection) } else { args.files.clone() };
+    let files = match (&args.files[..], &args.rules.rules) {
+        ([], Some(_)) => vec![BuiltIn::filter().name().into()],
+        ([], None) => built_ins(&args.selection),
+        (files, _) => files.to_vec(),
+    };
     let mut batch = measure_all(&files, budget.is_set());
     budget.enforce(batch.results.iter_mut().map(|program| &mut program.subject).collect());
     let removed = (!args.old.is_empty()).then(|| {

@@ -144,7 +144,8 @@ impl ImageGraph {
                 Form::Jump { .. } => words.calls().map(|(slot, _)| slot).collect(),
                 _ => vec![words.origin(branch)?.0],
             };
-            let mut latches = flow.predecessors(header).iter().filter(|&&latch| flow.goes_back(latch, header));
+            let mut latches =
+                flow.predecessors(header).iter().filter(|&&latch| flow.goes_back(latch, header));
             Some(match latches.find_map(|&latch| words.division_steps(latch)) {
                 Some(steps) => executions(&slots)?.saturating_mul(steps),
                 // A bounds check may have moved up into an iteration that does not get as far as its instruction.

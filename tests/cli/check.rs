@@ -454,4 +454,49 @@ fn it_says_which_flags_get_a_program_in_and_takes_them_itself() {
     let ported = &xdpfit!("check", file, "--port", "--format", "json").with_status(0).json()["programs"][0];
     assert_eq!(*way_in, json!({"command": "xdpfit opt --port", "driver_insns": ported["driver_insns"]}));
     assert!(xdpfit!("check", file).stdout.contains("After `xdpfit opt --port`"));
+    assert!(
+        xdpfit!("check", object("ecmp_modulo.v3")).stdout.contains("With `xdpfit load --mode offload --jit`")
+    );
+}
+
+#[test]
+fn a_program_that_needs_the_host_is_checked_as_two_halves() {
+    let text = xdpfit!("check", fixture("routes.o")).with_status(1).stdout;
+    assert!(text.contains("After `xdpfit opt --split`") && text.contains("routes.c:"), "{text}");
+    let pcap = corpus::get("nat44.v3").pcap_path();
+    let split = &xdpfit!("check", fixture("routes.o"), "--pcap", pcap, "--format", "json").json()["programs"]
+        [0]["split"];
+    assert_eq!(split["share"]["packets"], xdpfit_testkit::read_pcap(&pcap).len(), "{split}");
+
+    let halves = &xdpfit!("check", fixture("routes.o"), "--split", "--format", "json").with_status(0).json()
+        ["programs"];
+    let found = ["name", "offloadable", "runs_on_host"].map(|field| column(halves, field));
+    assert_eq!(json!(found), json!([["route_card", "route_host"], [true, false], [false, true]]));
+
+    let scratch = Scratch::new();
+    xdpfit!("opt", fixture("routes.o"), "--split", "-o", scratch.path("split.o")).with_status(0);
+    for command in ["size", "rate"] {
+        let programs =
+            &xdpfit!(command, scratch.path("split.o"), "--format", "json").with_status(0).json()["programs"];
+        assert_eq!(
+            json!([column(programs, "name"), programs[0]["driver_insns"]]),
+            json!([["route_card"], halves[0]["driver_insns"]])
+        );
+    }
+}
+
+#[test]
+fn the_filter_is_measured_as_it_is_compiled_for_rules() {
+    let scratch = Scratch::new();
+    let rules = scratch.file(
+        "rules.toml",
+        "version = 2\n[[rule]]\naction = \"drop\"\nprotocol = \"tcp\"\nports = [\"23\"]\n",
+    );
+    let words = |output: crate::support::Finished| {
+        output.with_status(0).json()["programs"][0]["driver_insns"].clone()
+    };
+    let sizes = ["check", "size", "rate"]
+        .map(|command| words(xdpfit!(command, "filter", "--rules", rules, "--format", "json")));
+    assert!(sizes[0].is_u64() && sizes.iter().all(|size| *size == sizes[0]), "{sizes:?}");
+    assert_ne!(sizes[0], words(xdpfit!("check", "filter", "--format", "json")));
 }

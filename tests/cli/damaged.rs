@@ -57,17 +57,19 @@ fn every_damaged_object_gets_a_verdict_or_a_message() {
         }
     }
 
-    for command in ["check", "size"] {
+    // `check` already puts them through the rewriter.
+    for command in [&["check"][..], &["size", "--no-opt"]] {
         let mut run = std::process::Command::new(crate::support::BINARY);
-        let document = crate::support::Finished::of(run.args([command, "--format", "json"]).args(&files))
-            .with_status(2)
-            .json();
-        let [judged, refused] =
+        let document =
+            crate::support::Finished::of(run.args(command).args(["--format", "json"]).args(&files))
+                .with_status(2)
+                .json();
+        let [checked, refused] =
             ["programs", "errors"].map(|list| column(&document[list], "file").as_array().unwrap().clone());
-        assert!(judged.len() > 300 && refused.len() > 100, "{} and {}", judged.len(), refused.len());
+        assert!(checked.len() > 300 && refused.len() > 100, "{} and {}", checked.len(), refused.len());
         for file in files.iter().map(|file| Value::from(file.to_str())) {
-            assert_ne!(judged.contains(&file), refused.contains(&file), "{file}");
+            assert_ne!(checked.contains(&file), refused.contains(&file), "{file}");
         }
     }
-    xdpfit!("size", scratch.folder(), "--format", "html").with_status(2);
+    xdpfit!("size", scratch.folder(), "--no-opt", "--format", "html").with_status(2);
 }

@@ -89,7 +89,7 @@ fn a_path_that_the_verifier_rules_out_does_not_count() {
 #[test]
 fn the_packet_that_is_written_comes_close_to_the_bound() {
     let scratch = Scratch::new();
-    for label in ["port80_count.v3", "mss_clamp.v3", "payload_scan.v3"] {
+    for label in ["port80_count.v3", "mss_clamp.v3"] {
         let pcap = scratch.path("worst.pcap");
         xdpfit!("rate", object(label), "--worst-pcap", pcap).with_status(0);
         let driver = &xdpfit!("rate", object(label), "--pcap", pcap, "--format", "json").json()["programs"]

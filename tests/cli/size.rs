@@ -12,7 +12,7 @@ fn sum(parts: &Value, field: &str) -> u64 {
 
 #[test]
 fn with_no_file_it_compares_the_built_in_programs() {
-    let programs = &xdpfit!("size", "--format", "json").with_status(0).json()["programs"];
+    let programs = &xdpfit!("size", "--no-opt", "--format", "json").with_status(0).json()["programs"];
     assert_eq!(column(programs, "alu32"), json!([false, true, false, true, false, true, false, true]));
     for program in programs.as_array().unwrap() {
         let figure =
@@ -21,7 +21,7 @@ fn with_no_file_it_compares_the_built_in_programs() {
         assert!(figure("driver_insns") <= figure("driver_insns_zext_all"), "{program}");
         assert!(figure("zext_kept") <= figure("zext_possible"), "{program}");
     }
-    let text = xdpfit!("size").with_status(0).stdout;
+    let text = xdpfit!("size", "--no-opt").with_status(0).stdout;
     assert!(
         ["filter.v2", "zero-extensions are needed", "as a loop"].iter().all(|part| text.contains(part)),
         "{text}"

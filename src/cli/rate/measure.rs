@@ -11,16 +11,18 @@ use xdpfit_driver_model::{Assessment, Rule, assess_together};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp::rate::{Card, Limit, MIN_FRAME, Rate, Traffic, Work};
 use xdpfit_verifier_sim::Kernel;
+use xdpfit_world::Contents;
 
+use crate::cli::apply::rules::RulesOption;
 use crate::cli::common::terminal;
 use crate::cli::diagnostic::UserLines;
+use crate::cli::replay::advise;
 use crate::cli::replay::capture::Capture;
-use crate::cli::replay::{advise, initial_maps};
 use crate::cli::report::batch::Input;
 use crate::cli::report::budget::TOO_SLOW;
+use crate::cli::report::card_side::{CardSide, maps_of};
 use crate::cli::report::problem::Problem;
 use crate::cli::report::subject::Subject;
-use crate::opt::Rewritten;
 use crate::rate::Code;
 
 /// The lengths of packet, without the check sequence, for which the worst case is worked out. Each also stands for
@@ -55,6 +57,7 @@ pub(super) struct Inputs<'a> {
     pub(super) profile: &'a Profile,
     pub(super) pcap: Option<&'a Path>,
     pub(super) maps: Option<&'a Path>,
+    pub(super) rules: &'a RulesOption,
     /// Whether to give each packet's figures.
     pub(super) keeps_packets: bool,
     pub(super) finds_worst_packet: bool,
@@ -210,16 +213,13 @@ impl Rated {
 
 impl Inputs<'_> {
     pub(super) fn rate_all(&self, input: &Input<'_>) -> Result<Vec<Rated>> {
-        let assessments = assess_together(input.programs, self.profile, Kernel::Linux6_12);
-        let rate = |((program, assessment), optimized): (_, Option<Rewritten>)| {
-            self.rate(
-                input.file,
-                program,
-                &assessment,
-                optimized.as_ref().map(|optimized| &optimized.program),
-            )
+        let card = CardSide::new(input, self.rules, self.profile)?;
+        let assessments = assess_together(&card.programs, self.profile, Kernel::Linux6_12);
+        let entries = card.entries(self.maps)?;
+        let rate = |((program, assessment), optimized): (_, Option<Program>)| {
+            self.rate(input.file, program, &assessment, optimized.as_ref(), &entries)
         };
-        input.programs.iter().zip(assessments).zip(input.optimized(self.profile)).map(rate).collect()
+        card.programs.iter().zip(assessments).zip(card.optimized(self.profile)).map(rate).collect()
     }
 
     fn rate(
@@ -228,6 +228,7 @@ impl Inputs<'_> {
         program: &Program,
         assessment: &Assessment,
         optimized: Option<&Program>,
+        entries: &Contents,
     ) -> Result<Rated> {
         let codes = [
             assessment.image_size().and_then(|_| Code::of_driver(program, self.profile)),
@@ -235,10 +236,10 @@ impl Inputs<'_> {
             Code::of_jit(program, self.profile),
         ];
         let worst_packet = match codes.iter().flatten().next().filter(|_| self.finds_worst_packet) {
-            Some(code) => code.worst_packet(&initial_maps(code.program(), self.maps)?),
+            Some(code) => code.worst_packet(&maps_of(code.program(), entries)?),
             None => None,
         };
-        let measure = |code: &Code<'_>| self.measure(code, file, worst_packet.as_deref());
+        let measure = |code: &Code<'_>| self.measure(code, file, entries, worst_packet.as_deref());
         let [driver, opt, jit] = codes.each_ref().map(|code| code.as_ref().map(measure).transpose());
         let subject = Subject::new(file, program, assessment);
         let mut rated =
@@ -259,7 +260,13 @@ impl Inputs<'_> {
         Ok(rated)
     }
 
-    fn measure(&self, code: &Code<'_>, file: &str, worst_packet: Option<&[u8]>) -> Result<Rates> {
+    fn measure(
+        &self,
+        code: &Code<'_>,
+        file: &str,
+        entries: &Contents,
+        worst_packet: Option<&[u8]>,
+    ) -> Result<Rates> {
         let card = &self.profile.rate;
         let mut rates = Rates {
             words: code.words(),
@@ -267,7 +274,7 @@ impl Inputs<'_> {
             traffic: None,
             packets: Vec::new(),
         };
-        let meter = || code.meter(initial_maps(code.program(), self.maps)?).map_err(advise);
+        let meter = || code.meter(maps_of(code.program(), entries)?).map_err(advise);
         if let Some((worst, packet)) = rates.worst.as_mut().zip(worst_packet) {
             worst.found_cycles = meter()?.run(packet).ok().map(|work| work.cycles);
         }

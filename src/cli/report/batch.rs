@@ -12,13 +12,11 @@ use rayon::prelude::*;
 use serde::Serialize;
 use walkdir::WalkDir;
 use xdpfit_bpf::{Object, ObjectError, Program};
-use xdpfit_nfp::Profile;
 
 use crate::ObjectFile;
 use crate::cli::common::options::Selection;
 use crate::cli::common::status::{self, Status};
 use crate::cli::common::{input, terminal};
-use crate::opt::{self, Rewritten};
 
 /// A file that could not be read.
 #[derive(Serialize)]
@@ -33,17 +31,6 @@ pub(crate) struct Input<'a> {
     pub(crate) object: &'a ObjectFile,
     pub(crate) bytes: &'a [u8],
     pub(crate) programs: &'a [Program],
-}
-
-impl Input<'_> {
-    /// What plain `xdpfit opt` makes of each program, unless it gives up on the file.
-    pub(crate) fn optimized(&self, profile: &Profile) -> Vec<Option<Rewritten>> {
-        let options = opt::Options { profile: profile.clone(), ..opt::Options::default() };
-        match opt::optimize(self.object, &options) {
-            Ok(outcome) => outcome.optimized.programs.into_iter().map(Some).collect(),
-            Err(_) => vec![None; self.programs.len()],
-        }
-    }
 }
 
 /// The result for each program, in the order of the arguments.

@@ -20,7 +20,7 @@ pub(crate) const GREW: &str = "E0802";
 pub(crate) const TOO_SLOW: &str = "E0803";
 
 // The options. (A doc comment here would become the subcommand's help.)
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Size budget")]
 pub(crate) struct BudgetOptions {
     /// Fail if the driver needs more than N words for a program
