@@ -229,7 +229,7 @@ impl Porting {
         }
         scratch::rewrite(body, &self.scratch);
         if !self.rings.is_empty() {
-            ring::rewrite(body, &self.rings, self.drops_events)?;
+            ring::rewrite(program, body, &self.rings, self.drops_events)?;
         }
         if !self.tries.is_empty() {
             trie::rewrite(body, &self.tries);

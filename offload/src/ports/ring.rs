@@ -6,16 +6,18 @@
 //! call bpf_ringbuf_submit(v1, 0)                    call bpf_perf_event_output(ctx, ring, CURRENT_CPU, r10 - 8, 8)
 //! ```
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{Helper, MapDef, MapId, MapKind};
+use xdpfit_bpf::{Cond, Helper, Insn, MapDef, MapId, MapKind, Program, Reg, Slot, Width};
+use xdpfit_verifier_sim::verify_observed;
 
 use super::change::Changes;
 use super::events::CURRENT_CPU;
 use super::scratch::{LONGEST_ON_STACK, access_on_stack};
 use super::usage::Usage;
 use crate::ir::origins::Origins;
-use crate::ir::{Area, Argument, Body, Builder, Callee, Inst, Location, Op, Value, Var, pieces, ssa};
+use crate::ir::{Area, Argument, Body, Builder, Callee, Inst, Location, Op, Test, Value, Var, pieces, ssa};
 use crate::stuck::Stuck;
 
 /// Returns whether the map is a ring buffer that can be ported.
@@ -40,6 +42,8 @@ pub(super) fn port(def: &mut MapDef, usage: &Usage, drops_events: bool, changes:
 struct Record {
     ring: MapId,
     buffer: Location,
+    /// How many bytes of the buffer it has.
+    size: Value,
 }
 
 struct Rewriter<'a> {
@@ -53,12 +57,31 @@ struct Rewriter<'a> {
     are_records_read: bool,
 }
 
-pub(super) fn rewrite(body: &mut Body, rings: &BTreeSet<MapId>, drops_events: bool) -> Result<(), Stuck> {
+/// The most bytes that each call reserves. The verifier demands a constant on each path, but aya-log has
+/// several: it doubles the size until the message fits.
+fn longest_reservations(program: &Program) -> BTreeMap<Slot, u64> {
+    let mut longest = BTreeMap::<Slot, u64>::new();
+    let verified = verify_observed(program, &Default::default(), &mut |visit| {
+        if program.code.get(visit.slot()) == Some(Insn::CallHelper { helper: Helper::RINGBUF_RESERVE }) {
+            let bytes = visit.reg(Reg::R2).scalar().and_then(|size| size.as_constant()).unwrap_or(u64::MAX);
+            longest.entry(visit.slot()).and_modify(|most| *most = bytes.max(*most)).or_insert(bytes);
+        }
+    });
+    verified.map_or_else(|_| BTreeMap::new(), |_| longest)
+}
+
+pub(super) fn rewrite(
+    program: &Program,
+    body: &mut Body,
+    rings: &BTreeSet<MapId>,
+    drops_events: bool,
+) -> Result<(), Stuck> {
     let context = (!drops_events).then(|| body.context());
     ssa::leave(body);
     let reservation = |inst: &Inst| match inst.map_call()? {
         (Helper::RINGBUF_RESERVE, ring, arguments) if rings.contains(&ring) => {
-            Some((inst.dst?, ring, arguments[0]))
+            let Argument::Value(size) = arguments[0] else { return None };
+            Some((inst.dst?, ring, size, inst.origin))
         }
         _ => None,
     };
@@ -72,14 +95,18 @@ pub(super) fn rewrite(body: &mut Body, rings: &BTreeSet<MapId>, drops_events: bo
     let is_read = |inst: &Inst| matches!(inst.op, Op::Load(_)) && is_in_record(inst);
     let are_records_read = !drops_events || body.insts().any(is_read);
 
-    let mut records = BTreeMap::new();
-    for (dst, ring, size) in Vec::from_iter(body.insts().filter_map(reservation)) {
-        let bytes = match size {
-            _ if !are_records_read => 0,
-            Argument::Value(Value::Const(bytes)) if bytes <= LONGEST_ON_STACK.into() => bytes as u32,
-            _ => return Err(Stuck::Limit("a ring buffer's record on the stack, which is too short for it")),
+    let (mut records, longest) = (BTreeMap::new(), LazyCell::new(|| longest_reservations(program)));
+    for (dst, ring, size, origin) in Vec::from_iter(body.insts().filter_map(reservation)) {
+        let most = if are_records_read {
+            size.constant().or_else(|| longest.get(&origin).copied())
+        } else {
+            Some(0)
         };
-        records.insert(dst, Record { ring, buffer: body.reserve(bytes) });
+        let Some(bytes) = most.filter(|&bytes| bytes <= LONGEST_ON_STACK.into()) else {
+            return Err(Stuck::Limit("a ring buffer's record on the stack, which is too short for it"));
+        };
+        let size = if size.var().is_some() { body.new_var().into() } else { size };
+        records.insert(dst, Record { ring, buffer: body.reserve(bytes as u32), size });
     }
     let rewriter = Rewriter { rings, records, origins, context, are_records_read };
     body.try_replace_each(|builder, inst| rewriter.instruction(builder, inst))?;
@@ -97,6 +124,11 @@ impl Rewriter<'_> {
             // No byte of an earlier packet may leave the card in a record's padding.
             pieces(record.buffer.bytes, 4)
                 .for_each(|(offset, size)| builder.store(record.buffer.part(offset, size.bytes()), 0));
+            if let Some((.., arguments)) = inst.map_call()
+                && let Argument::Value(size) = arguments[0]
+            {
+                builder.give(record.size.var(), size);
+            }
             builder.assign(dst, Op::FrameAddress(record.buffer.offset));
         } else if let Some((Helper::RINGBUF_OUTPUT, ring, arguments)) = inst.map_call()
             && self.rings.contains(&ring)
@@ -134,15 +166,21 @@ impl Rewriter<'_> {
 
     fn submit(&self, builder: &mut Builder<'_>, pointer: Value) -> Result<(), Stuck> {
         let records = self.records_at(pointer, builder)?;
-        let Record { ring, buffer } = records[0];
-        if records.iter().any(|other| (other.ring, other.buffer.bytes) != (ring, buffer.bytes)) {
+        let Record { ring, buffer, size } = records[0];
+        if records.iter().any(|other| (other.ring, other.size) != (ring, size)) {
             return Err(Stuck::Unsupported(
                 builder.origin,
                 "submits records of several sizes or ring buffers",
             ));
         }
         let data = if records.len() == 1 { Argument::Buffer(buffer) } else { Argument::Value(pointer) };
-        self.send(builder, ring, data, Argument::Value(u64::from(buffer.bytes).into()));
+        let done = builder.new_block();
+        if size.var().is_some() {
+            // This never jumps, but the verifier may no longer know that.
+            builder.branch(Test::new(Width::W64, Cond::Gt, size, u64::from(buffer.bytes)), done);
+        }
+        self.send(builder, ring, data, Argument::Value(size));
+        builder.enter(done);
         Ok(())
     }
 
