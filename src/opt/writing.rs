@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use xdpfit_bpf::{Code, MapDef, MapId, ObjectError};
-use xdpfit_offload::rewrite::{Layout, Optimized};
+use xdpfit_offload::rewrite::Layout;
 
 use super::{Error, Job};
 
@@ -28,11 +28,6 @@ impl Job<'_> {
 
     fn earlier_layout(&self) -> Result<Layout, Error> {
         Ok(Layout::of_file(self.file.bytes()).map_err(unwritable)?)
-    }
-
-    pub(super) fn write(&self, optimized: &Optimized, left_out: &[String]) -> Result<ObjectFile, Error> {
-        let results = Vec::from_iter(optimized.programs.iter().map(|result| result.program.clone()));
-        self.write_programs(&results, &optimized.layout, left_out)
     }
 
     /// The file with `results` in it, and without the programs that are `left_out`.

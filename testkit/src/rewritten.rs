@@ -16,7 +16,7 @@ pub fn roomy_profile() -> Profile {
     profile
 }
 
-/// A generated case that `opt` mends, and whether that takes `--port`, as every fourth does for its `.rodata`.
+/// A generated case that `opt` fixes, and whether that takes `--port`, as every fourth does for its `.rodata`.
 pub fn mendable(seed: u64, statements: usize) -> (Case, bool) {
     let port = seed % 4 == 3;
     (
@@ -36,7 +36,7 @@ pub fn with_program(case: &Case, program: Program) -> Case {
 }
 
 /// Rewrites the program, and checks that the result is no larger and does what the input does: in the
-/// kernel or, without root, in the interpreter. It is for the caller to ask whether all was mended.
+/// kernel or, without root, in the interpreter. It is for the caller to ask whether all was fixed.
 pub fn check(case: &Case, port: bool) -> Result<Rewritten, String> {
     let result = rewrite(case, port)?;
     compare(case, &result.program, reference)?;

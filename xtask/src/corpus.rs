@@ -18,6 +18,7 @@ const FIXTURE_FOLDERS: &[&str] = &[
     "tests/cli/device/fixtures",
     "tests/cli/opt",
     "tests/corpus/ports",
+    "tests/corpus/split",
     "bpf/tests/fixtures",
 ];
 
