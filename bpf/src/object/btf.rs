@@ -7,7 +7,7 @@ mod builder;
 mod data_types;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub(super) use self::builder::Builder;
 pub(super) use self::data_types::DataTypes;
@@ -19,6 +19,8 @@ pub(super) const MAGIC: u16 = 0xeb9f;
 /// The first word of `.BTF` and of `.BTF.ext`.
 pub(super) const MAGIC_AND_VERSION: u32 = MAGIC as u32 | 1 << 16;
 const MAX_DEPTH: usize = 32;
+/// How many types of a value, and how many members of each, are searched for a lock or a timer.
+const MAX_SEARCHED_TYPES: usize = 256;
 const LINKAGE_GLOBAL: usize = 1;
 
 const VOID: u8 = 0;
@@ -245,13 +247,19 @@ impl<'a> Btf<'a> {
         self.pointee(id)?.map_or(Ok(None), |pointee| self.size_of(pointee))
     }
 
-    /// The offset of the member that is a `struct tag` in T of `__type(name, T)`.
+    /// The offset of the member that is a `struct tag` in T of `__type(name, T)`, or in a struct within it.
     pub(super) fn encoded_offset_of(&self, id: TypeId, tag: &str) -> Result<Option<u32>> {
-        let Some(pointee) = self.pointee(id)? else { return Ok(None) };
-        for member in self.members(pointee)? {
-            let member = member?;
-            if self.tag_of(member.id)? == tag {
-                return Ok(Some(member.bit_offset / 8));
+        let mut pending = Vec::from_iter(self.pointee(id)?.map(|pointee| (pointee, 0u32)));
+        let mut seen = HashSet::new();
+        while let Some((id, offset)) = pending.pop() {
+            if self.tag_of(id)? == tag {
+                return Ok(Some(offset));
+            }
+            if seen.insert(id.0) && seen.len() <= MAX_SEARCHED_TYPES {
+                for member in self.members(id)?.take(MAX_SEARCHED_TYPES) {
+                    let Member { id, bit_offset, .. } = member?;
+                    pending.push((id, offset.saturating_add(bit_offset / 8)));
+                }
             }
         }
         Ok(None)

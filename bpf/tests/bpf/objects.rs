@@ -152,3 +152,13 @@ fn a_damaged_object_is_refused_or_consistent() {
     }
     assert!((500..9500).contains(&refused), "{refused} were refused, so the damage is not of the right kind");
 }
+
+#[test]
+fn a_lock_and_a_timer_are_found_in_nested_structs() {
+    let source = r#"
+        struct value { __u64 count; struct { __u64 due; struct bpf_timer timer; } expiry; struct bpf_spin_lock lock; };
+        struct { __uint(type, 1); __uint(max_entries, 1); __type(key, int); __type(value, struct value); } m SEC(".maps");"#;
+    let Some(object) = crate::compile(source, &[]) else { return };
+    let def = Object::parse(&object).unwrap().maps.remove(0);
+    assert_eq!((def.timer, def.spin_lock), (Some(16), Some(32)));
+}
