@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
 use xdpfit::bpf::{Helper, Insn, Interpreter};
-use xdpfit::loader::Build;
-use xdpfit::rules::{self, Counters, Limit, Policy, compile};
+use xdpfit::loader::{Build, BuiltIn};
+use xdpfit::rules::{self, Counters, Limit, Policy, Side, compile};
 use xdpfit::world::{Contents, Maps, Room, World};
 use xdpfit::{Profile, Program};
 use xdpfit_testkit::{nfp_ref, skip};
@@ -135,6 +135,17 @@ fn three_hundred_rules_of_four_fields_take_24_lookups_and_a_thousand_fit() {
             assert_eq!((real.accepted, real.nfp_insns), (true, filter.words as usize), "{}", real.reason);
         }
     }
+}
+
+#[test]
+fn rules_that_do_not_fit_the_card_are_refused_with_its_limit() {
+    let policy: Policy = ONE_PORT.parse().unwrap();
+    let form = BuiltIn::filter().compiled_form(Build::V3).unwrap();
+    let program = compile(&policy, &Counters::new(&policy)).unwrap().specialize(form, Side::First);
+    let mut profile = Profile::default();
+    profile.code_store = 100;
+    let refusal = rules::for_card(program, &profile).unwrap_err().to_string();
+    assert!(refusal.contains("do not fit the card") && refusal.contains("100"), "{refusal}");
 }
 
 #[test]

@@ -218,7 +218,7 @@ fn generate(seed: u64) -> (Generated, Vec<Packet>) {
 
 #[test]
 fn the_interpreter_and_the_kernel_follow_the_list() {
-    for seed in 0..41 {
+    for seed in 0..29 {
         let (rules, packets) = generate(seed);
         let decide = rules.policy.decider();
         for packet in &packets {

@@ -48,5 +48,8 @@ fn a_packet_goes_through_both_halves_to_its_redirect() {
     );
     let lines = ["dropped on the card", "kept from the stack", "sent on", "cannot be posed as"];
     assert_eq!(run.succeeds(), String::from_iter(lines.map(|line| format!("{line}: True\n"))));
-    bed.xdpfit("load split.o --mode native").says(2, &["is split between a card and the host"]);
+    for object in ["split.o", "$ROOT/tests/cli/device/fixtures/forward.o --split"] {
+        bed.xdpfit(&format!("load {object} --mode native"))
+            .says(2, &["is split between a card and the host"]);
+    }
 }
