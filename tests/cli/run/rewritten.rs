@@ -101,3 +101,24 @@ fn the_drivers_profile_adds_up_to_what_its_real_image_takes() {
     // `an_image_runs_in_place_of_the_compilers` simulates that image.
     assert_eq!((cycles.sum::<u64>(), &document["cycles_of"]), (840, &json!("jit")));
 }
+
+#[test]
+fn both_halves_of_a_split_object_run() {
+    let scratch = Scratch::new();
+    let [original, pcap, maps] =
+        ["o", "pcap", "maps.json"].map(|end| root().join(format!("tests/corpus/ports/udp_budget.{end}")));
+    let split = scratch.path("split.o");
+    xdpfit!("opt", original, "--split", "-o", split).with_status(0);
+    let run = |object, option| {
+        xdpfit!("run", object, "--pcap", pcap, "--maps", maps, "--format=json", option).with_status(0).json()
+    };
+    let expected = results(&run(&original, "--engine=bpf"));
+    for option in ["--engine=bpf", "--prog=udp_budget"] {
+        let document = run(&split, option);
+        assert_eq!(results(&document), expected, "{option}");
+        let packets = document["packets"].as_array().unwrap();
+        let finished_on = |side: &str| packets.iter().filter(|packet| packet["finished_on"] == side).count();
+        assert!(finished_on("card") > 0 && finished_on("host") > 0);
+        assert_eq!(finished_on("card") + finished_on("host"), packets.len());
+    }
+}
