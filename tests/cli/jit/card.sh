@@ -30,7 +30,7 @@ stock() {
 
 extended() {
     expect 0 'x load "$objects"/port80_count.v3.o --mode offload'
-    expect 0 'x status --format json' '"card_code":"driver"'
+    expect 0 'x status --format json' '"card_code": "driver"'
     expect 0 'x load "$objects"/port80_count.v3.o --mode offload --jit' 'has ever run on a card'
     expect 0 'x status' 'precompiled'
     expect 0 'x load "$objects"/pcp_to_dscp.v3.o --mode offload --jit'
@@ -44,15 +44,15 @@ extended() {
 
     expect 0 'x unload'
     expect 0 by_ip
-    expect 0 'x status --format json' '"card_code":"precompiled"'
-    expect 1 'by_ip setpriv --bounding-set=-sys_rawio' 'takes CAP_SYS_RAWIO'
+    expect 0 'x status --format json' '"card_code": "precompiled"'
+    expect 255 'by_ip setpriv --bounding-set=-sys_rawio' 'takes CAP_SYS_RAWIO'
     echo 0 >/sys/module/nfp/parameters/precompiled
-    expect 1 by_ip 'nfp.precompiled=1'
+    expect 255 by_ip 'nfp.precompiled=1'
     expect 2 'x load --mode offload --jit --force' 'turned off'
     echo 1 >/sys/module/nfp/parameters/precompiled
     mount -t securityfs security /sys/kernel/security
     echo integrity >/sys/kernel/security/lockdown
-    expect 1 by_ip 'under kernel lockdown'
+    expect 255 by_ip 'under kernel lockdown'
     expect 0 'x status' 'precompiled'
 }
 
