@@ -125,9 +125,10 @@ fn lift_to_ssa(
     let needs_ranges =
         options.runs(Pass::Simplify) && program.code.iter().any(|(_, insn)| compares_signed(insn));
     let ranges = needs_ranges.then(|| Ranges::new(program, facts));
-    let layout = pointers::analyse(program, facts);
+    let pointers = pointers::analyse(program, facts);
+    let pointers::Pointers { layout, disguised } = pointers.clone().unwrap_or_default();
     let mut lifted = lift::run(&lift::Request {
-        layout: layout.clone().unwrap_or_default(),
+        layout,
         program,
         facts,
         profile,
@@ -137,7 +138,10 @@ fn lift_to_ssa(
         observe: options.locate_registers,
     })?;
     // What the card cannot do at all is the more useful refusal, so that comes first.
-    layout?;
+    pointers?;
+    for origin in lifted.origins.values_mut() {
+        origin.numbers &= !origin.slot.and_then(|slot| disguised.get(&slot).copied()).unwrap_or(0);
+    }
     let observations = promote::run(&mut lifted.graph, lifted.variable_count);
     let tracker = Tracker::new(&lifted.graph, observations, &lifted.origins);
     sweep::run(&mut lifted.graph, Keep::Instructions);

@@ -40,7 +40,14 @@ pub(crate) enum Layout {
     Apart,
 }
 
-pub(crate) fn analyse(program: &Program, facts: &Facts) -> Result<Layout, Error> {
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Pointers {
+    pub(crate) layout: Layout,
+    /// Before each slot, a bit for each register that is a number to the verifier, but may depend on an address.
+    pub(crate) disguised: FxHashMap<Slot, u16>,
+}
+
+pub(crate) fn analyse(program: &Program, facts: &Facts) -> Result<Pointers, Error> {
     let mut analysis = Analysis {
         program,
         facts,
@@ -48,6 +55,7 @@ pub(crate) fn analyse(program: &Program, facts: &Facts) -> Result<Layout, Error>
         states: FxHashMap::default(),
         pending: BTreeSet::new(),
         layout: Layout::Overlaid,
+        disguised: FxHashMap::default(),
     };
     for context in facts.contexts().filter(|&context| facts.call_site(context).is_none()) {
         let start = facts.function(context);
@@ -58,7 +66,7 @@ pub(crate) fn analyse(program: &Program, facts: &Facts) -> Result<Layout, Error>
     while let Some((_, context, slot)) = analysis.pending.pop_first() {
         analysis.follow(context, slot)?;
     }
-    Ok(analysis.layout)
+    Ok(Pointers { layout: analysis.layout, disguised: analysis.disguised })
 }
 
 struct Analysis<'a> {
@@ -70,6 +78,7 @@ struct Analysis<'a> {
     /// The places whose state has grown. Callees come before their callers go on.
     pending: BTreeSet<(Reverse<u8>, Context, Slot)>,
     layout: Layout,
+    disguised: FxHashMap<Slot, u16>,
 }
 
 impl Analysis<'_> {
@@ -89,6 +98,9 @@ impl Analysis<'_> {
             let insn = self.program.code[slot];
             let is_narrow_definition = self.facts.is_narrow_definition(slot);
             let mut step = Step { state: &mut state, facts, slot, is_narrow_definition };
+            for reg in Reg::ALL.into_iter().filter(|&reg| step.is_disguised(reg)) {
+                *self.disguised.entry(slot).or_default() |= 1 << reg.index();
+            }
             match insn {
                 Insn::Jump { target, .. } => self.arrive(context, target, state.clone()),
                 Insn::Branch { width, cond, left, right, target } => {
@@ -210,6 +222,10 @@ impl Step<'_> {
             Some(Region::Stack { depth, .. }) => Meaning::pointer(Base::Frame(depth), Regions::STACK),
             _ => meaning.only_pointer(),
         }
+    }
+
+    fn is_disguised(&self, reg: Reg) -> bool {
+        self.facts.kinds(reg) == Kinds::SCALAR && !self.read(reg).is_number()
     }
 
     fn operand(&self, operand: Operand) -> Meaning {
