@@ -21,10 +21,10 @@ use crate::cli::common::options::{Format, Selection, Target};
 use crate::cli::common::output::{print_json, stdout};
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::common::terminal::{safe, warning};
-use crate::cli::device;
 use crate::cli::opt::{PortOptions, rewrite_first};
 use crate::cli::replay::{advise, read_entries};
 use crate::cli::status::Row;
+use crate::cli::{device, jit};
 use crate::run::Deployment;
 
 const EXAMPLES: &str = "\
@@ -64,6 +64,9 @@ pub(crate) struct Args {
     /// Rewrite the program first, as `xdpfit opt` does
     #[arg(long)]
     opt: bool,
+    /// Load the code of xdpfit's compiler, through the driver's addition; untried on hardware
+    #[arg(long)]
+    jit: bool,
     /// Follow the program's aya-log messages, and the records of ported ring buffers, until stopped; for the filter, load its logging build
     #[arg(long, conflicts_with = "format")]
     log: bool,
@@ -128,7 +131,17 @@ fn load(args: Args) -> Result<Status> {
         mode(&args, &interface)?
     };
     request.force = args.force;
-    let loaded = diagnose::load(&input.path, &interface, &request, &args.target.profile()?)?;
+    ensure!(
+        !args.jit || request.mode == Some(Mode::Offload),
+        "--jit makes code for a card, so it needs --mode offload"
+    );
+    let profile = args.target.profile()?;
+    let precompile = || jit::on_the_way_in(file.clone().select(&deployment.program.name)?, &profile);
+    let precompiled = args.jit.then(precompile).transpose()?;
+    if let Some((program, carrier)) = &precompiled {
+        (request.program, request.image) = (program, Some(carrier.image()));
+    }
+    let loaded = diagnose::load(&input.path, &interface, &request, &profile)?;
 
     ported.add_to_kept_maps(&loaded.attachment, &for_kept_maps)?;
     report(&loaded, &interface, &args)?;
@@ -152,7 +165,7 @@ fn prepare(input: &Input, args: &Args) -> Result<(ObjectFile, Deployment)> {
     let mut file = whole;
     if (args.opt || args.ports.port || args.ports.split) && !is_split(&name) {
         let mut options = args.ports.options(args.target.profile()?);
-        options.alone = true;
+        (options.alone, options.for_jit) = (true, args.jit);
         file = rewrite_first(&file.select(&name)?, &options)?;
     }
     let deployment = Deployment::new(&file, Some(&name)).map_err(advise)?;

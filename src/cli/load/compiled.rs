@@ -31,6 +31,7 @@ pub(super) fn try_load(input: &Input, args: &Args) -> Result<Option<(Interface, 
         return Ok(None);
     }
 
+    ensure!(!args.jit, "--jit does not take the filter that is compiled for rules");
     let (mode, profile) = (super::mode(args, &interface)?, args.target.profile()?);
     if mode == Some(Mode::Offload) && build.0.name() == BuiltIn::logging_filter().name() {
         bail!(Failure(diagnose::CANNOT_LOG.to_owned()));

@@ -12,9 +12,9 @@ use xdpfit_verifier_sim::{Facts, Options, Ranges, Region, verify};
 
 use crate::cli::common::status::Failure;
 use crate::cli::common::terminal::{note, show, warning};
-use crate::cli::device;
 use crate::cli::diagnostic::Diagnostic;
 use crate::cli::report::problem::{Kind, Problem};
+use crate::cli::{device, jit};
 
 const XDP_TX: u64 = 3;
 const XDP_REDIRECT: u64 = 4;
@@ -34,7 +34,9 @@ pub(super) fn load(
 ) -> Result<Loaded> {
     let program = request.program;
     let problems = match request.mode {
-        Some(Mode::Offload) => before_offload(file, program, profile, super::logs(program))?,
+        Some(Mode::Offload) if !jit::runs_its_image(program)? => {
+            before_offload(file, program, profile, super::logs(program))?
+        }
         _ => Vec::new(),
     };
     let (warnings, problems): (Vec<_>, Vec<_>) =
