@@ -7,9 +7,10 @@ use std::time::SystemTime;
 
 use xdpfit_bpf::{MapDef, MapId, OnCard};
 
+use crate::filter::Filter;
 use crate::instance::{Home, Instance, create_map};
 use crate::sys::Map;
-use crate::{Attachment, Error, LiveMap, LoadRequest, Loaded, load, sys};
+use crate::{Attachment, Error, Interface, LiveMap, LoadRequest, Loaded, load, sys};
 
 /// How the maps start that hold the secret of a split program. It tells one load from the next, and so is never kept.
 const SECRET_MAP: &str = "xdpfit_secret";
@@ -104,17 +105,19 @@ impl<'a> Inheritance<'a> {
 
 /// The maps that went with the replaced programs though they had entries, each with how many. A map that the new
 /// program has too, as when both pin it, has not gone.
-pub(crate) fn discarded(loaded: &Loaded, kept: &[String]) -> Vec<(String, usize)> {
+pub(crate) fn discarded(interface: &Interface, loaded: &Loaded, kept: &[String]) -> Vec<(String, usize)> {
+    // The tables that rules are compiled into would mean nothing to the user.
+    if let Some(filter) = Filter::among(interface, &loaded.replaced).ok().filter(Filter::is_compiled) {
+        let rules = filter.policy().map_or(0, |policy| policy.len());
+        return Vec::from_iter((rules > 0).then(|| ("rules".to_owned(), rules)));
+    }
     let id = |map: &LiveMap| sys::map_id(map.as_fd()).ok();
     let living = Vec::from_iter(loaded.attachment.maps().map(|map| id(&map)));
+    let is_gone = |map: &LiveMap| !kept.contains(&map.def.name) && !living.contains(&id(map));
     let old = loaded.replaced.iter().filter(|old| old.record.is_some()).flat_map(Attachment::maps);
+    let gone = old.filter(|map| map.holds_state() && !map.def.name.starts_with(SECRET_MAP) && is_gone(map));
     // The halves of a split program have the same maps.
-    let old = BTreeMap::from_iter(
-        old.filter(|map| !map.def.name.starts_with(SECRET_MAP)).map(|map| (id(&map), map)),
-    )
-    .into_values();
-    let gone =
-        old.filter(|map| map.holds_state() && !kept.contains(&map.def.name) && !living.contains(&id(map)));
-    gone.filter_map(|map| Some((map.def.name.clone(), map.entries_in_use().ok().filter(|&count| count > 0)?)))
-        .collect()
+    let by_id = BTreeMap::from_iter(gone.map(|map| (id(&map), map)));
+    let counts = by_id.values().map(|map| (map.def.name.clone(), map.entries_in_use().unwrap_or(0)));
+    counts.filter(|&(_, count)| count > 0).collect()
 }

@@ -147,7 +147,7 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
     let kept_maps = if kept_state { Vec::new() } else { inheritance.names() };
     let mut loaded = attach(interface, replaced, attachment, request.mode)?;
     if !kept_state {
-        loaded.discarded = inherit::discarded(&loaded, &kept_maps);
+        loaded.discarded = inherit::discarded(interface, &loaded, &kept_maps);
     }
     let has_pins = suits_aya && request.object.is_some() && without_aya.is_none();
     let unpinned = program

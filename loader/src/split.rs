@@ -86,7 +86,7 @@ pub(crate) fn load(
 
     let kept_maps = [for_card.names(), for_host.names()].concat();
     let mut loaded = attach_both(interface, replaced, card_half, host_half)?;
-    loaded.discarded = inherit::discarded(&loaded, &kept_maps);
+    loaded.discarded = inherit::discarded(interface, &loaded, &kept_maps);
     let unpinned = request.program.maps.iter().filter(|def| def.pinned).map(|def| def.name.clone()).collect();
     Ok(Loaded { kept_maps, unpinned, ..loaded })
 }
@@ -105,11 +105,17 @@ fn attach_both(
 ) -> Result<Loaded, Error> {
     let (old_card, old_host): (Vec<_>, Vec<_>) =
         replaced.into_iter().partition(|old| old.mode == Mode::Offload);
+    // Only within one mode are two programs swapped in one step, so a host half that is replaced decides the mode.
+    let old_mode = old_host.iter().find(|old| old.other_half().is_some()).map(Attachment::mode);
+    host_half.mode = old_mode.unwrap_or(Mode::Native);
     // A driver that offloads need not have native XDP as well, and has various ways to say so.
-    let fell_back = replace(interface, &old_host, &host_half).is_err();
+    let attached = replace(interface, &old_host, &host_half);
+    let fell_back = attached.is_err() && old_mode.is_none();
     if fell_back {
         host_half.mode = Mode::Generic;
         replace(interface, &old_host, &host_half)?;
+    } else {
+        attached?;
     }
     if let Err(error) = replace(interface, &old_card, &card_half) {
         // This fails only if the interface has gone or has been given another program, which `error` tells.

@@ -65,7 +65,9 @@ expect 0 'x status' 'nfp0 has no XDP program'
 
 # A split program is two attachments. Wherever a load or an unload might be killed, the card's half is never alone.
 printf '%s\n' 'r0 = 2' exit >pass.bpf
+ip link set nfp0 up
 ip monitor link >events &
+until [ -s events ]; do ip link set nfp0 alias watched; sleep 0.2; done
 expect 0 'x load split.o --mode offload' 'split with a host half'
 expect 0 'x status' 'offload, split '
 expect 0 'x load split.o --keep-maps' 'replacing forward' 'kept `forwarded`'
