@@ -40,6 +40,7 @@ pub mod ported;
 pub mod rate;
 pub mod rules;
 pub mod run;
+pub mod speed;
 
 pub use xdpfit_bpf::{self as bpf, Program};
 pub use xdpfit_driver_model as driver_model;

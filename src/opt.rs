@@ -15,7 +15,7 @@ mod names;
 mod settings;
 mod writing;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use xdpfit_bpf::{Object, ObjectEditor, ObjectError};
 use xdpfit_offload::Assessment;
@@ -58,6 +58,9 @@ pub struct Options {
     pub without: BTreeSet<Pass>,
     /// Keep the IR after each step, in [`Rewritten::stages`].
     pub keep_ir: bool,
+    /// Those of [`rewrite::Options`], which [`crate::speed`] sets.
+    pub(crate) unroll: usize,
+    pub(crate) executions: BTreeMap<String, Vec<u64>>,
 }
 
 /// What became of an object.
@@ -182,6 +185,7 @@ impl<'a> Job<'a> {
         (common.port, common.approximate, common.freeze) =
             (options.port, options.approximate, options.freeze);
         (common.drop_events, common.keep_ir) = (options.drop_events, options.keep_ir);
+        (common.unroll, common.executions) = (options.unroll, options.executions.clone());
         common.without.clone_from(&options.without);
         settings::apply(&options.settings, &variables, &mut all, &mut common).map_err(Error::Option)?;
         common.max_entries = names::max_entries(&options.max_entries, &all[0].maps).map_err(Error::Option)?;

@@ -72,8 +72,16 @@ impl<'a> Code<'a> {
 
     /// What xdpfit's compiler makes of `program`, if it compiles.
     pub fn of_jit(program: &'a Program, profile: &'a Profile) -> Option<Self> {
+        Self::of_jit_with(program, profile, &Default::default())
+    }
+
+    pub(crate) fn of_jit_with(
+        program: &'a Program,
+        profile: &'a Profile,
+        options: &crate::jit::Options,
+    ) -> Option<Self> {
         let facts = verify(program, &Default::default()).ok()?;
-        let compiled = compile(program, &facts, profile, &Default::default()).ok()?;
+        let compiled = compile(program, &facts, profile, options).ok()?;
         let words = compiled.image.words().len() as u32;
         Some(Self { program, profile, words, maker: Maker::Jit(compiled), paths: OnceLock::new() })
     }

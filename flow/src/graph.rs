@@ -107,6 +107,14 @@ impl<N: Node> Flow<N> {
         if let [only] = *self.predecessors(node) { Some(only) } else { None }
     }
 
+    /// An estimate of how often an edge is taken, from how often nodes run, where that is known.
+    pub fn edge_count(&self, from: N, to: N, runs: impl Fn(N) -> Option<u64>) -> u64 {
+        let is_elsewhere = |&&other: &&N| other != to && self.only_predecessor(other).is_some();
+        let elsewhere =
+            self.successors(from).iter().filter(is_elsewhere).filter_map(|&other| runs(other)).sum();
+        runs(from).unwrap_or(0).saturating_sub(elsewhere).min(runs(to).unwrap_or(u64::MAX))
+    }
+
     /// Whether an edge between these nodes is a retreating edge, which closes a cycle.
     pub fn goes_back(&self, from: N, to: N) -> bool {
         self.rank(to) <= self.rank(from)

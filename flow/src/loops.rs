@@ -29,6 +29,18 @@ impl<N: Node> Flow<N> {
         self.nest(node).map_or(0, |nest| nest.depth)
     }
 
+    /// The nodes of each natural loop that holds no other, in order, so that its header is the first.
+    pub fn innermost_loops(&self) -> Vec<Vec<N>> {
+        let mut members = vec![Vec::new(); self.node_count()];
+        for &node in self.order() {
+            self.loops(node).take(1).for_each(|header| members[header.to_index()].push(node));
+        }
+        for &node in self.order() {
+            self.loops(node).skip(1).take(1).for_each(|outer| members[outer.to_index()].clear());
+        }
+        members.into_iter().filter(|members| !members.is_empty()).collect()
+    }
+
     /// Whether every retreating edge to the node closes a natural loop.
     pub fn has_only_natural_loops(&self, node: N) -> bool {
         self.predecessors(node).iter().all(|&from| !self.goes_back(from, node) || self.dominates(node, from))

@@ -74,6 +74,10 @@ pub struct Options {
     pub without: Vec<Pass>,
     /// Whether to fill in [`WordOrigin::registers`](crate::WordOrigin::registers). The code is the same.
     pub locate_registers: bool,
+    /// How many more copies each short innermost loop gets of its body.
+    pub unroll: usize,
+    /// How often each slot ran on some traffic, so that the hot path falls through. Empty if that is not known.
+    pub executions: Vec<u64>,
 }
 
 impl Options {

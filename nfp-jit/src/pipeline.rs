@@ -9,7 +9,9 @@ use crate::ir::Graph;
 use crate::lift::{self, Lifted};
 use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
-use crate::opt::{addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, writes};
+use crate::opt::{
+    addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, unroll, writes,
+};
 use crate::select::Costs;
 use crate::{
     Carrier, Compiled, Error, Options, Pass, WordOrigin, ZeroExtension, alloc, emit, ir, pointers, select,
@@ -70,7 +72,8 @@ fn run_passes(
 
     let describe = |site, moment| tracker.record(graph, &exact, &allocation, site, moment);
     let mut code = emit::expand::run(&machine, &flow, &allocation, describe).map_err(encoding_bug)?;
-    let order = arrange(&mut code, options);
+    let executions = |site| options.executions.get(lifted.origins[site].slot?.index()).copied();
+    let order = arrange(&mut code, options, &executions);
     let line = Line::new(&code, &order).map_err(encoding_bug)?;
     let size = line.len() + PADDING_WORDS;
     if usize::from(profile.start.0) + size > Address::LIMIT.into() {
@@ -142,6 +145,9 @@ fn lift_to_ssa(
     for origin in lifted.origins.values_mut() {
         origin.numbers &= !origin.slot.and_then(|slot| disguised.get(&slot).copied()).unwrap_or(0);
     }
+    if options.unroll > 0 {
+        unroll::run(&mut lifted.graph, &mut lifted.origins, options.unroll);
+    }
     let observations = promote::run(&mut lifted.graph, lifted.variable_count);
     let tracker = Tracker::new(&lifted.graph, observations, &lifted.origins);
     sweep::run(&mut lifted.graph, Keep::Instructions);
@@ -172,7 +178,11 @@ fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
 }
 
 /// Everything that happens to words before they get addresses. Returns the order of the blocks.
-fn arrange(code: &mut emit::Code, options: &Options) -> Vec<ir::Block> {
+fn arrange(
+    code: &mut emit::Code,
+    options: &Options,
+    executions: &dyn Fn(ir::Site) -> Option<u64>,
+) -> Vec<ir::Block> {
     if options.runs(Pass::InPlace) {
         emit::remove_repeated_copies(code);
     }
@@ -185,7 +195,7 @@ fn arrange(code: &mut emit::Code, options: &Options) -> Vec<ir::Block> {
         emit::slots::absorb_short_sides(code);
     }
     let order = if options.runs(Pass::Layout) {
-        emit::layout::run(code)
+        emit::layout::run(code, executions)
     } else {
         emit::layout::in_source_order(code)
     };

@@ -33,6 +33,11 @@ pub struct Options {
     pub tail_calls: BTreeMap<MapId, BTreeMap<u32, Program>>,
     /// Whether ported programs send nothing where they wrote to a ring buffer.
     pub drop_events: bool,
+    /// How many more copies each short innermost loop gets of its body. The result may then be longer than the input.
+    pub unroll: usize,
+    /// For programs by name, how often each slot ran on some traffic, so that the hot path falls through. That too
+    /// may make the result longer.
+    pub executions: BTreeMap<String, Vec<u64>>,
     /// The passes to leave out.
     pub without: BTreeSet<Pass>,
     /// Whether to keep the IR after each step, in [`Rewritten::stages`](crate::rewrite::Rewritten::stages).

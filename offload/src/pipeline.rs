@@ -36,7 +36,7 @@ impl Pipeline<'_> {
             self.shrink(body)?;
             self.lower(body)?;
         }
-        let mut emitted = emit(self.input.program, &bodies, self.plan, self.faults)?;
+        let mut emitted = emit(self.input, &bodies, self.plan, self.faults)?;
         emitted.program.maps.clone_from(&self.porting.maps.0);
         Ok(emitted)
     }
@@ -51,7 +51,7 @@ impl Pipeline<'_> {
         self.step("amend", Form::Ssa, &mut body, amend)?;
         self.shrink(&mut body)?;
         self.lower(&mut body)?;
-        let mut emitted = emit(self.input.program, &[body], self.plan, self.faults)?;
+        let mut emitted = emit(self.input, &[body], self.plan, self.faults)?;
         emitted.program.maps.clone_from(&self.porting.maps.0);
         Ok(emitted)
     }

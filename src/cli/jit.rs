@@ -19,9 +19,11 @@ use crate::cli::common::status::{self, Failure, Status};
 use crate::cli::common::{output, terminal};
 use crate::cli::diagnostic::{self, Diagnostic, Level};
 use crate::cli::opt::PortOptions;
+use crate::cli::replay::goal::{Goal, traffic};
 use crate::cli::replay::{self, capture::Capture};
 use crate::compile::{self, Agreement, Difference, SideBySide};
 use crate::run::RunError;
+use crate::speed;
 pub(crate) use embed::{embedded_image, on_the_way_in, runs_its_image};
 
 const EXAMPLES: &str = "\
@@ -30,6 +32,7 @@ Examples:
   xdpfit jit prog.o -o prog.bin            Save the image
   xdpfit jit prog.o --embed card.o         Write an object that carries the image to a card
   xdpfit jit prog.o --listing              Show source, BPF and microcode together
+  xdpfit jit prog.o --goal speed           Spend free code store on fewer cycles
   xdpfit jit prog.o -O0 --zext all         Measure it with no optimization and no marks
   xdpfit jit prog.o --validate --pcap P    Compare the image with the interpreter on a capture
 
@@ -57,11 +60,14 @@ pub(crate) struct Args {
     /// Run the image and the interpreter on the capture, and fail if they differ
     #[arg(long, requires = "pcap")]
     validate: bool,
-    /// The capture for --validate
-    #[arg(long, value_name = "FILE", requires = "validate")]
+    /// What to make the fewest of
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    goal: Goal,
+    /// The capture for --validate, or the typical traffic for --goal speed
+    #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
-    /// The maps' entries for --validate, as JSON
-    #[arg(long, value_name = "FILE", requires = "validate")]
+    /// The maps' entries for that, as JSON
+    #[arg(long, value_name = "FILE", requires = "pcap")]
     maps: Option<PathBuf>,
     /// How to print the result
     #[arg(long, value_enum, default_value_t)]
@@ -186,6 +192,10 @@ struct Entry {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
+    ensure!(
+        args.pcap.is_none() || args.validate || args.goal == Goal::Speed,
+        "--pcap needs --validate or --goal speed"
+    );
     let profile = args.target.profile()?;
     let is_single = args.output.is_some() || args.embed.is_some() || args.validate;
     ensure!(!is_single || args.files.len() == 1, "--output, --embed and --validate take one FILE");
@@ -215,6 +225,8 @@ impl Args {
         if (self.output.is_some() || self.validate) && programs.len() != 1 {
             file.program().map_err(with_advice)?;
         }
+        let pcap = self.pcap.as_deref().filter(|_| self.goal == Goal::Speed);
+        let traffic = traffic(&file, pcap, self.maps.as_deref())?;
         let (mut status, mut carriers) = (Status::Success, Vec::new());
         for program in programs.iter().copied().map(Carrier::strip) {
             let mut entry = Entry {
@@ -224,7 +236,13 @@ impl Args {
                 code_store: profile.code_store,
                 ..Entry::default()
             };
-            match self.process(path, &program, profile, &mut entry) {
+            let options = match self.goal {
+                Goal::Size => self.codegen.options(),
+                Goal::Speed => {
+                    speed::jit_options(&file, &program, profile, &self.codegen.options(), traffic.as_ref())
+                }
+            };
+            match self.process(path, &program, profile, &options, &mut entry) {
                 Ok(carrier) => carriers.push(carrier),
                 Err(error) => {
                     status = status.max(status::report(&error));
@@ -248,11 +266,11 @@ impl Args {
         file: &Path,
         program: &Program,
         profile: &Profile,
+        options: &Options,
         entry: &mut Entry,
     ) -> Result<Carrier> {
-        let options = self.codegen.options();
         let facts = verified(file, program)?;
-        let compiled = xdpfit_nfp_jit::compile(program, &facts, profile, &options).map_err(|error| {
+        let compiled = xdpfit_nfp_jit::compile(program, &facts, profile, options).map_err(|error| {
             if let Error::Unaddressable { words, .. } = error {
                 entry.nfp_insns = Some(words);
             }
@@ -262,10 +280,10 @@ impl Args {
             (Some(compiled.image.words().len()), Some(compiled.stack_bytes));
         entry.listing = self.listing.then(|| listing::text(program, &compiled, profile));
         if self.ir {
-            entry.ir = Some(xdpfit_nfp_jit::ir_text(program, &facts, profile, &options)?);
+            entry.ir = Some(xdpfit_nfp_jit::ir_text(program, &facts, profile, options)?);
         }
         compile::require_room(program, &compiled, profile).map_err(|error| failure(file, error))?;
-        if let Some(pcap) = &self.pcap {
+        if let Some(pcap) = self.pcap.as_ref().filter(|_| self.validate) {
             let maps = replay::initial_maps(program, self.maps.as_deref())?;
             let pair = SideBySide::new(program, &facts, &compiled.image, profile, maps).map_err(differs);
             let agreement =

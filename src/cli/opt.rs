@@ -13,12 +13,13 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 pub(crate) use self::hand_over::{HandOverRow, Share, shares};
 pub(crate) use self::ports::{PortOptions, rewrite_first};
 use self::report::Report;
-use crate::ObjectFile;
 use crate::cli::common::options::{Format, Selection, Target};
 use crate::cli::common::output::{cannot_write, print_json, rewrite_file};
 use crate::cli::common::status::{self, Failure, Status};
+use crate::cli::replay::goal::{Goal, traffic};
 use crate::cli::report::batch::Batch;
 use crate::opt::{self, Outcome, Pass};
+use crate::{ObjectFile, speed};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,6 +28,7 @@ Examples:
   xdpfit opt prog.o -o card.o --port --set limit=1500   ... with a `const volatile` setting changed
   xdpfit opt prog.o -o card.o --port --approximate      ... even where packets may be treated differently
   xdpfit opt prog.o -o both.o --split                   Leave to the host only what the card cannot do
+  xdpfit opt prog.o -o fast.o --goal speed              Fewer cycles, in more words
   xdpfit opt build/ -o card/                            Every object in a folder";
 
 #[derive(clap::Args)]
@@ -39,8 +41,11 @@ pub(crate) struct Args {
     output: PathBuf,
     #[command(flatten)]
     ports: PortOptions,
-    /// Tell what share of this capture's packets and instructions the card's half takes
-    #[arg(long, value_name = "FILE", requires = "split")]
+    /// What to make the fewest of
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    goal: Goal,
+    /// Typical traffic: --goal speed lays out its path, and --split tells what share of it the card's half takes
+    #[arg(long, value_name = "FILE")]
     pcap: Option<PathBuf>,
     /// The map entries for that, as for `xdpfit run`
     #[arg(long, value_name = "FILE", requires = "pcap")]
@@ -73,6 +78,10 @@ fn pass_parser() -> impl TypedValueParser<Value = Pass> {
 }
 
 pub(crate) fn main(args: Args) -> Result<Status> {
+    ensure!(
+        args.pcap.is_none() || args.ports.split || args.goal == Goal::Speed,
+        "--pcap needs --split or --goal speed"
+    );
     let mut options = args.ports.options(args.target.profile()?);
     (options.alone, options.keep_ir) = (args.alone, args.print_ir);
     options.without = args.without.iter().copied().collect();
@@ -88,8 +97,8 @@ pub(crate) fn main(args: Args) -> Result<Status> {
     report.status(&args.output)
 }
 
-/// Calls [`opt::optimize`], with errors as a command gives them.
-fn optimize(file: &ObjectFile, options: &opt::Options) -> Result<Outcome> {
+/// The result of rewriting `file`, with errors as a command gives them.
+fn explained(file: &ObjectFile, result: Result<Outcome, opt::Error>) -> Result<Outcome> {
     let explain = |error| match error {
         opt::Error::Mismatch(mismatch) if mismatch.packet.is_empty() => {
             Failure(format!("{mismatch}, so nothing was written")).into()
@@ -101,11 +110,19 @@ fn optimize(file: &ObjectFile, options: &opt::Options) -> Result<Outcome> {
         ))),
         other => other.into(),
     };
-    opt::optimize(file, options).map_err(explain).with_context(|| file.name().to_owned())
+    result.map_err(explain).with_context(|| file.name().to_owned())
 }
 
 fn rewrite_one(file: &ObjectFile, output: &Path, args: &Args, options: &opt::Options) -> Result<Report> {
-    let outcome = optimize(file, options)?;
+    let result = match args.goal {
+        Goal::Size => opt::optimize(file, options),
+        Goal::Speed => speed::optimize(
+            file,
+            options,
+            traffic(file, args.pcap.as_deref(), args.maps.as_deref())?.as_ref(),
+        ),
+    };
+    let outcome = explained(file, result)?;
     let shares = match (&outcome.object, &args.pcap) {
         (Some(object), Some(pcap)) => shares(object, &outcome.optimized.layout, pcap, args.maps.as_deref())?,
         _ => Vec::new(),

@@ -1,6 +1,7 @@
 //! What the commands that run packets share: the capture, the first entries of the maps, and advice on errors.
 
 pub(crate) mod capture;
+pub(crate) mod goal;
 
 use std::path::Path;
 

@@ -9,11 +9,13 @@
 //! b: ...; br[done#]                  a: ...; br[done#]
 //! ```
 
+use std::cmp::Reverse;
+
 use cranelift_entity::SecondaryMap;
 
 use super::{Code, End, Target};
 use crate::analysis::Flow;
-use crate::ir::{Block, ENTRY};
+use crate::ir::{Block, ENTRY, Site};
 
 /// How much more often a loop goes round than it ends.
 const LOOP_ITERATIONS: f32 = 8.0;
@@ -23,7 +25,8 @@ pub(crate) fn in_source_order(code: &Code) -> Vec<Block> {
     code.blocks.keys().filter(|&block| flow.is_reachable(block)).collect()
 }
 
-pub(crate) fn run(code: &Code) -> Vec<Block> {
+/// `executions` tells how often a site ran on some traffic. What that shows counts before any guess.
+pub(crate) fn run(code: &Code, executions: &dyn Fn(Site) -> Option<u64>) -> Vec<Block> {
     let flow = code.flow();
     let mut edges = weighted_edges(code, &flow);
     // Failing a jump's edge costs a word at once, and so does failing both edges of a branch.
@@ -37,6 +40,8 @@ pub(crate) fn run(code: &Code) -> Vec<Block> {
         End::Return { .. } => 0,
     };
     edges.sort_by(|a, b| urgency(b.1, b.2).cmp(&urgency(a.1, a.2)).then(b.0.total_cmp(&a.0)));
+    let runs = measured_runs(code, &flow, executions);
+    edges.sort_by_cached_key(|&(_, from, to)| Reverse(flow.edge_count(from, to, |block| runs[block])));
 
     let mut next: SecondaryMap<Block, Option<Block>> = SecondaryMap::new();
     let mut has_previous: SecondaryMap<Block, bool> = SecondaryMap::new();
@@ -52,6 +57,30 @@ pub(crate) fn run(code: &Code) -> Vec<Block> {
     }
     let heads = flow.order().iter().filter(|&&block| !has_previous[block]);
     heads.flat_map(|&head| std::iter::successors(Some(head), |&block| next[block])).collect()
+}
+
+/// How often each block ran, as far as its sites tell.
+fn measured_runs(
+    code: &Code,
+    flow: &Flow,
+    executions: &dyn Fn(Site) -> Option<u64>,
+) -> SecondaryMap<Block, Option<u64>> {
+    let mut runs = SecondaryMap::<Block, Option<u64>>::new();
+    for &block in flow.order().iter().rev() {
+        let data = &code.blocks[block];
+        // A test for equality may be several branches, of which the first mostly decides unless the test holds.
+        let earlier_part = flow.only_predecessor(block).filter(|&above| code.blocks[above].site == data.site);
+        runs[block] = match (&data.end, earlier_part) {
+            (End::Branch { .. }, Some(above)) => {
+                let if_equal =
+                    flow.successors(block).iter().find(|next| !flow.successors(above).contains(next));
+                if_equal.and_then(|&next| runs[next]).or_else(|| executions(data.site))
+            }
+            (End::Branch { .. }, None) => executions(data.site),
+            _ => data.words.iter().filter_map(|word| executions(word.site)).min(),
+        };
+    }
+    runs
 }
 
 /// Each edge with a guess at how often it is taken: a branch tends to stay in its loop, and otherwise to

@@ -11,4 +11,5 @@ pub(crate) mod simplify;
 pub(crate) mod sweep;
 pub(crate) mod thread;
 pub(crate) mod tidy;
+pub(crate) mod unroll;
 pub(crate) mod writes;

@@ -21,6 +21,7 @@ pub(crate) use self::frozen::FROZEN_SPAN;
 use self::indices::Indices;
 use crate::faults::Faults;
 use crate::ir::{Block, Body, Builder, End, LOW, Op, Test, Value, Var, mask, ssa};
+use crate::passes::unroll;
 use crate::plan::Plan;
 use crate::stuck::Stuck;
 
@@ -35,6 +36,14 @@ pub(crate) struct Verified<'a> {
     facts: Facts,
     ranges: Ranges,
     indices: Indices,
+    pub(crate) speed: Speed,
+}
+
+/// How words are spent on cycles: see the fields of [`crate::options::Options`].
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct Speed {
+    pub(crate) unroll: usize,
+    pub(crate) executions: Vec<u64>,
 }
 
 impl<'a> Verified<'a> {
@@ -61,7 +70,7 @@ impl<'a> Verified<'a> {
         let facts = verify_observed(program, &options, &mut |visit| indices.visit(program, visit)).ok()?;
         // The newest kernel's verdict may come from a second walk, which is not observed.
         let indices = if kernel == Kernel::Linux6_12 { indices } else { Indices::default() };
-        Some(Self { program, ranges: Ranges::new(program, &facts), facts, indices })
+        Some(Self { program, ranges: Ranges::new(program, &facts), facts, indices, speed: Speed::default() })
     }
 }
 
@@ -131,7 +140,14 @@ impl<'a> Lifter<'a> {
         let callers = std::mem::take(&mut self.instances);
         self.instance(&mut builder, start, (start == Slot(0)).then_some(Context::ENTRY), parameters, None)?;
         self.instances = callers;
+        let more = self.input.speed.unroll;
+        if more > 0 {
+            unroll::unroll(&mut body, more);
+        }
         ssa::enter(&mut body);
+        if more > 0 {
+            unroll::share_pointers(&mut body);
+        }
         self.lifted.insert(start, body);
         Ok(())
     }
@@ -276,8 +292,13 @@ impl Step<'_, '_, '_> {
     fn arithmetic(&mut self, width: Width, op: AluOp, dst: Reg, src: Operand) -> Op {
         let mut right = self.operand(src);
         let from_pointer = src.reg().is_some_and(|src| self.may_be_pointer(src));
+        // In 64 bits a counter's steps can be moved into the addresses that are made of it.
+        let keeps_counters_wide = self.lifter.input.speed.unroll > 0;
         match (op, width) {
             (AluOp::Mov, Width::W64) => return Op::copy(right),
+            (AluOp::Mov, Width::W32) if keeps_counters_wide && !from_pointer && self.most(src) <= LOW => {
+                return Op::copy(right);
+            }
             (AluOp::Mov, Width::W32) if from_pointer => return Op::Pointer { width, op, left: right, right },
             (AluOp::Mov, Width::W32) => return Op::zero_extend(right),
             _ => {}
@@ -293,6 +314,10 @@ impl Step<'_, '_, '_> {
             right = self.lifter.input.ranges.before(self.slot, src).as_constant().map_or(right, Value::Const);
         }
         let (most_left, most_right) = (self.most(Operand::Reg(dst)), self.most(src));
+        let is_step = op == AluOp::Add && right.constant().is_some_and(|step| step <= unroll::MAX_STEP);
+        if keeps_counters_wide && is_step && most_left <= LOW - unroll::MAX_STEP {
+            return Op::alu(Width::W64, op, left, right);
+        }
         let result_is_narrow = self.lifter.input.ranges.before(Slot(self.slot.0 + 1), dst).umax() <= LOW;
         let can_narrow = match op {
             AluOp::Add | AluOp::Sub | AluOp::And | AluOp::Or | AluOp::Xor => result_is_narrow,

@@ -1,5 +1,6 @@
 //! Laying out blocks and functions, and spelling each operation as instructions.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use cranelift_entity::{EntitySet, SecondaryMap};
@@ -10,6 +11,7 @@ use crate::faults::Faults;
 use crate::ir::{
     Argument, Block, Body, Callee, End, Inst, LOW, Location, Op, Space, Test, Value, Var, is_commutative,
 };
+use crate::lift::Verified;
 use crate::plan::{Pass, Plan};
 use crate::stuck::Stuck;
 use xdpfit_driver_model::internals::SAVE_CONTEXT;
@@ -37,7 +39,13 @@ impl Emitted {
 }
 
 /// Links the functions as a loader will: each after the first that a depth-first walk finds to call it.
-pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults) -> Result<Emitted, Stuck> {
+pub(crate) fn emit(
+    view: &Verified<'_>,
+    bodies: &[Body],
+    plan: Plan,
+    faults: &Faults,
+) -> Result<Emitted, Stuck> {
+    let input = view.program;
     let mut emitter = Emitter { code: Code::default(), origins: Vec::new(), origin: Slot(0), faults };
     let (mut functions, mut starts, mut pending) = (Vec::new(), BTreeMap::new(), vec![Slot(0)]);
     while let Some(old_start) = pending.pop() {
@@ -46,10 +54,8 @@ pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults
         }
         let start = emitter.code.end();
         starts.insert(old_start, start);
-        emitter.function(
-            bodies.iter().find(|body| body.start == old_start).expect("each callee was lifted"),
-            plan,
-        )?;
+        let body = bodies.iter().find(|body| body.start == old_start).expect("each callee was lifted");
+        emitter.function(body, &layout(body, plan, &view.speed.executions))?;
         let mut function = input.function_at(old_start).clone();
         function.slots = start..emitter.code.end();
         let calls = emitter.code.range(function.slots.clone()).rev();
@@ -84,8 +90,9 @@ pub(crate) fn emit(input: &Program, bodies: &[Body], plan: Plan, faults: &Faults
     Ok(Emitted { program, origins: emitter.origins })
 }
 
-/// Chains blocks so that most edges need no jump: first where a block has only one way to do without.
-fn layout(body: &Body, plan: Plan) -> Vec<Block> {
+/// Chains blocks so that most edges need no jump: first those that were taken most, if `executions` tells how often
+/// each slot of the input ran, and then where a block has only one way to do without.
+fn layout(body: &Body, plan: Plan, executions: &[u64]) -> Vec<Block> {
     let graph = body.graph();
     let mut edges = Vec::new();
     for &block in graph.order() {
@@ -116,7 +123,14 @@ fn layout(body: &Body, plan: Plan) -> Vec<Block> {
             End::Return(_) => {}
         }
     }
-    edges.sort_by_key(|&(rank, ..)| rank);
+    let runs = |block: Block| {
+        let count = |slot: Slot| executions.get(slot.index()).copied();
+        match body[block].end {
+            End::Branch { .. } => count(body[block].origin),
+            _ => body[block].insts.iter().filter_map(|inst| count(inst.origin)).min(),
+        }
+    };
+    edges.sort_by_cached_key(|&(rank, block, next)| (Reverse(graph.edge_count(block, next, runs)), rank));
     let (mut follower, mut is_led) = (SecondaryMap::<Block, Option<Block>>::new(), EntitySet::new());
     for (_, block, next) in edges {
         let closes_cycle =
@@ -163,8 +177,7 @@ impl Emitter<'_> {
         slot
     }
 
-    fn function(&mut self, body: &Body, plan: Plan) -> Result<(), Stuck> {
-        let order = layout(body, plan);
+    fn function(&mut self, body: &Body, order: &[Block]) -> Result<(), Stuck> {
         let (mut labels, mut jumps) = (SecondaryMap::<Block, Slot>::new(), Vec::new());
         for (position, &block) in order.iter().enumerate() {
             labels[block] = self.code.end();

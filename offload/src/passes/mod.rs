@@ -11,3 +11,4 @@ pub(crate) mod stack;
 mod store_runs;
 pub(crate) mod threading;
 pub(crate) mod transfers;
+pub(crate) mod unroll;

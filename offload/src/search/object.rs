@@ -8,7 +8,7 @@ use xdpfit_nfp::Profile;
 use super::program::{Found, Goal, Terms, search};
 use crate::Assessment;
 use crate::faults::Faults;
-use crate::lift::Verified;
+use crate::lift::{Speed, Verified};
 use crate::options::Options;
 use crate::pipeline::Pipeline;
 use crate::plan::{Pass, Plan};
@@ -33,7 +33,11 @@ pub(crate) fn rewrite_all(
 ) -> Results {
     let maps = inputs.first().map_or(&[][..], |input| &input.maps);
     let linked = Vec::from_iter(inputs.iter().map(|input| tail_calls::link(input, options)));
-    let views = Vec::from_iter(linked.iter().map(|linked| Verified::views(&linked.program)));
+    let mut views = Vec::from_iter(linked.iter().map(|linked| Verified::views(&linked.program)));
+    for view in views.iter_mut().flatten() {
+        let executions = options.executions.get(&view.program.name).cloned().unwrap_or_default();
+        view.speed = Speed { unroll: options.unroll, executions };
+    }
     let mut obstacles = Vec::new();
     let survey = options.port.then(|| survey(maps, inputs, &views, options, &mut obstacles));
     let findings = Vec::from_iter(assessments.iter().flat_map(|assessment| &assessment.findings));

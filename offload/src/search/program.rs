@@ -12,7 +12,7 @@ use xdpfit_verifier_sim::{self as verifier, Kernel, Refusal, verify};
 
 use crate::faults::{FIXED_BY_CASES, Faults};
 use crate::ir::Body;
-use crate::lift::Verified;
+use crate::lift::{Speed, Verified};
 use crate::lower::emit::Emitted;
 use crate::options::Options;
 use crate::pipeline::Pipeline;
@@ -121,7 +121,8 @@ pub(super) fn search(
     let mut unchanged = Emitted::unchanged(input);
     unchanged.program.maps.clone_from(&terms.porting.maps.0);
     let may_stay = !terms.porting.concerns(input);
-    let score_to_beat = match may_stay {
+    let may_grow = views.iter().any(|view| view.speed != Speed::default());
+    let score_to_beat = match may_stay && !may_grow {
         true if unchanged.program.maps == input.maps => Score::of(before),
         true => Score::of(&assess(&unchanged.program, terms.profile)),
         false => None,

@@ -60,7 +60,7 @@ impl PortOptions {
 /// For a command that rewrites before its own work: the new object, with the same programs selected. Each change
 /// is shown as a note. If a program cannot be fixed, its diagnostics are shown, and it is an error.
 pub(crate) fn rewrite_first(file: &ObjectFile, options: &Options) -> Result<ObjectFile> {
-    let outcome = super::optimize(file, options)?;
+    let outcome = super::explained(file, crate::opt::optimize(file, options))?;
     let object = outcome.object.clone();
     let report = Report::new(file, outcome, options);
     if object.is_some() {
