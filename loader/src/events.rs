@@ -95,6 +95,11 @@ impl LogDecoder {
 
     /// The message with its level, unless the record is not aya-log's.
     pub fn decode(&mut self, record: &[u8]) -> Result<Option<String>, Error> {
+        // aya-log panics at a record that is cut short.
+        let length = record.first_chunk().map(|&length| usize::from(u16::from_ne_bytes(length)));
+        if !length.is_some_and(|length| (1..=record.len()).contains(&length)) {
+            return Ok(None);
+        }
         let mut padded = record.to_vec();
         padded.resize(LONGEST_RECORD, 0);
         self.relay.maps[&MapId(0)].set(&[0; 4], &padded).map_err(failed)?;

@@ -10,7 +10,8 @@ use crate::lift::{self, Lifted};
 use crate::locations::Tracker;
 use crate::opt::sweep::Keep;
 use crate::opt::{
-    addresses, chains, checks, divide, promote, reads, simplify, sweep, thread, tidy, unroll, writes,
+    addresses, chains, checks, checksums, divide, masks, promote, reads, remainders, simplify, sweep,
+    switches, thread, tidy, unroll, writes,
 };
 use crate::select::Costs;
 use crate::{
@@ -166,6 +167,9 @@ fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
     passes.run("gathering writes", |graph| writes::gather(graph, options.runs(Pass::Writes)))?;
     passes.run("merging reads", |graph| reads::run(graph, costs, options.runs(Pass::Reads)))?;
     passes.simplify_values()?;
+    if options.runs(Pass::Simplify) && passes.run("folding checksums", checksums::run)? {
+        passes.simplify_values()?;
+    }
     let has_split =
         options.runs(Pass::Writes) && passes.run("splitting writes", |graph| writes::split(graph, costs))?;
     if passes.run("forming addresses", addresses::run)? || has_split {
@@ -173,6 +177,11 @@ fn optimize(graph: &mut Graph, options: &Options) -> Result<(), Error> {
     }
     if options.runs(Pass::Sink) {
         passes.run("chaining", chains::run)?;
+    }
+    if options.runs(Pass::Branches) {
+        passes.run("sharing remainders", remainders::run)?;
+        passes.run("unmasking", masks::run)?;
+        passes.sweep()?;
     }
     Ok(())
 }
@@ -200,7 +209,9 @@ fn arrange(
         emit::layout::in_source_order(code)
     };
     if options.runs(Pass::Slots) {
+        emit::upward::read_first(code);
         emit::slots::fill(code, &order);
+        emit::upward::fill(code);
     }
     order
 }
@@ -250,6 +261,10 @@ impl Passes<'_> {
             let mut changed = self.simplify_values()?;
             if self.options.runs(Pass::Branches) {
                 self.run("tidying", tidy::run)?;
+                if self.run("flattening switches", switches::run)? {
+                    self.sweep()?;
+                    self.run("tidying", tidy::run)?;
+                }
                 self.run("merging checks", checks::run)?;
                 changed |= self.run("threading", thread::run)?;
                 self.sweep()?;

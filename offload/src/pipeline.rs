@@ -8,7 +8,10 @@ use crate::legalize::{accesses, arithmetic, operands};
 use crate::lift::{Verified, lift};
 use crate::lower::emit::{Emitted, emit};
 use crate::lower::{allocate, frame, moves, tails};
-use crate::passes::{addresses, branches, merging, placement, reroll, simplify, stack, threading, transfers};
+use crate::passes::{
+    addresses, branches, checksums, keys, lengths, masks, merging, placement, reroll, simplify, stack,
+    threading, transfers,
+};
 use crate::plan::{Pass, Plan};
 use crate::ports::{Porting, counters, events};
 use crate::stuck::Stuck;
@@ -33,6 +36,9 @@ impl Pipeline<'_> {
             self.pass(Pass::Reroll, body, reroll::reroll)?;
             let faults = self.faults;
             self.try_step("expand-arithmetic", Form::Ssa, body, |body| arithmetic::expand(body, faults))?;
+            if self.pass(Pass::SeparateKeys, body, keys::separate_keys)? {
+                self.clean_frame(body)?;
+            }
             self.shrink(body)?;
             self.lower(body)?;
         }
@@ -118,6 +124,9 @@ impl Pipeline<'_> {
         self.pass(Pass::ThreadJumps, body, threading::thread_jumps)?;
         self.simplify(body)?;
         self.pass_with(Pass::SpecializeJoins, Pass::MergeBoundsChecks, body, branches::merge_bounds_checks)?;
+        self.pass(Pass::BranchOnBits, body, masks::branch_on_bits)?;
+        self.pass(Pass::FoldChecksums, body, checksums::fold_checksums)?;
+        self.pass(Pass::BoundLengths, body, lengths::bound_lengths)?;
         self.simplify(body)?;
         self.pass(Pass::FormTransfers, body, transfers::form_transfers)?;
         self.pass(Pass::Sink, body, placement::sink)?;
@@ -141,7 +150,12 @@ impl Pipeline<'_> {
         self.pass_in(Form::Registers, Pass::ImproveMoves, body, moves::improve)
     }
 
-    fn pass(&mut self, pass: Pass, body: &mut Body, run: impl FnOnce(&mut Body)) -> Result<(), Stuck> {
+    fn pass<T: Default>(
+        &mut self,
+        pass: Pass,
+        body: &mut Body,
+        run: impl FnOnce(&mut Body) -> T,
+    ) -> Result<T, Stuck> {
         self.pass_in(Form::Ssa, pass, body, run)
     }
 
@@ -156,14 +170,14 @@ impl Pipeline<'_> {
         if self.plan.has(leader) { self.pass(pass, body, run) } else { Ok(()) }
     }
 
-    fn pass_in(
+    fn pass_in<T: Default>(
         &mut self,
         form: Form,
         pass: Pass,
         body: &mut Body,
-        run: impl FnOnce(&mut Body),
-    ) -> Result<(), Stuck> {
-        if self.plan.has(pass) { self.step(pass.name(), form, body, run) } else { Ok(()) }
+        run: impl FnOnce(&mut Body) -> T,
+    ) -> Result<T, Stuck> {
+        if self.plan.has(pass) { self.step(pass.name(), form, body, run) } else { Ok(T::default()) }
     }
 
     fn step<T>(

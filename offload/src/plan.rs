@@ -33,6 +33,8 @@ passes! {
     InlineAll "inline-all" "Inlines every function",
     ComputeOnDemand "compute-on-demand" "Puts off each operation until its result is needed",
     PromoteStack "promote-stack" "Keeps in registers what the compiler kept on the stack",
+    SeparateKeys "separate-keys" "Stores each small key just before its call, so that all can share the cheapest place",
+    BranchOnBits "branch-on-bits" "Branches around a term that is masked by one bit",
     InlineSingle "inline-single" "Inlines the functions that are called from one place",
     PinIndices "pin-indices" "Reaches a long table on the stack through one access, and not one for each entry",
     Sink "sink" "Moves operations down to the branches that use them",
@@ -51,6 +53,8 @@ passes! {
     ForwardStores "forward-stores" "Replaces a load by what was just stored there",
     RemoveDeadStores "remove-dead-stores" "Removes the stores to the stack that nothing reads",
     MergeBoundsChecks "merge-bounds-checks" "Removes the bounds checks that an earlier one can cover",
+    FoldChecksums "fold-checksums" "Folds an Internet checksum in fewer steps",
+    BoundLengths "bound-lengths" "Shows the driver that a packet's length fits 16 bits, where it is counted",
     ImproveMoves "improve-moves" "Hoists moves above branches, and reuses the constants in registers",
     Reroll "reroll" "Rolls unrolled loops up again, if the program is too long",
 }

@@ -23,7 +23,11 @@ fn the_size_is_that_of_the_image_and_the_image_runs() {
 
     let compiled = xdpfit!("run", object, "--pcap", entry.pcap_path(), "--format=json").with_status(0);
     let loaded = xdpfit!("run", object, "--pcap", entry.pcap_path(), "--format=json", "--image", image);
-    assert_eq!(loaded.with_status(0).json(), compiled.json());
+    let (loaded, compiled) = (loaded.with_status(0).json(), compiled.json());
+    for part in ["packets", "totals", "maps"] {
+        assert_eq!(loaded[part], compiled[part]);
+    }
+    assert_eq!([&loaded["cycles_of"], &compiled["cycles_of"]], ["image", "jit"]);
 }
 
 #[test]

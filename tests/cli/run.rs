@@ -219,9 +219,9 @@ fn validation_compares_the_image_with_the_interpreter() {
     );
     result.with_status(0);
 
-    // A pointer's value is the engine's own, so a program that leaks one makes the two differ.
+    // A pointer's value is the engine's own, so a program that leaks one is refused before the two can differ.
     let scratch = Scratch::new();
     let leak = "r0 = 2\nr2 = *(u32 *)(r1 + 4)\nr1 = *(u32 *)(r1 + 0)\nr3 = r1\nr3 += 8\nif r3 > r2 goto +1\n*(u64 *)(r1 + 0) = r1\nexit";
     xdpfit!("jit", scratch.file("leak.bpf", leak), "--validate", "--pcap", entry.pcap_path())
-        .fails(1, "packet 1: the image gives");
+        .fails(1, "depends on a pointer's address");
 }

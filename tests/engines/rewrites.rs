@@ -17,9 +17,9 @@ const BEYOND_FIXING: &[Rule] = {
         ContextStore,
         ContextField,
         UnsupportedHelper,
-        EventCpu,
         TcAction,
         MultiBuffer,
+        NotForDevice,
         LegacyLoadOffset,
     ]
 };

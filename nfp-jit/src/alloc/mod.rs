@@ -224,7 +224,13 @@ impl Allocator {
             let may_stay =
                 |web: &Web| matches!(web.wishes.first(), Some(Cell::Read(_))) && web.transfer_clashes < 2;
             if may_stay(&self.webs[left]) && may_stay(&self.webs[right]) {
-                self.webs[right].transfer_clashes += 1;
+                // A copy of the one that has clashed before settles both clashes.
+                let earlier = [left, right].into_iter().find(|&value| self.webs[value].transfer_clashes > 0);
+                for value in
+                    [left, right].into_iter().filter(|&value| earlier.is_none_or(|earlier| earlier == value))
+                {
+                    self.webs[value].transfer_clashes += 1;
+                }
             }
         }
     }

@@ -7,7 +7,7 @@ use xdpfit_nfp::{
 };
 
 use super::operands::{Arg, Builder, Emitted, Field, SCRATCH};
-use super::word::{Op, Storage};
+use super::word::{Op, Storage, Word};
 use super::{BlockCode, Code, End, StateId, Target};
 use crate::alloc::{Allocation, Moment};
 use crate::analysis::Flow;
@@ -201,8 +201,10 @@ impl Expander<'_> {
 
     /// `ld_field` has its destination in an operand field, so it must suit the source.
     fn extract(&mut self, dest: Dest, bytes: u8, mut source: Operand, shift: Shift) -> Emitted {
-        // Local memory cannot be both operands, but it can have zeros merged into it.
-        if matches!(dest, Dest::Reg(word @ Reg::Lm(..)) if source == word.into()) && shift == Shift::NONE {
+        // One place cannot be both operands, but it can have zeros merged into it.
+        if matches!(dest, Dest::Reg(place @ (Reg::Lm(..) | Reg::Gpr(_))) if source == place.into())
+            && shift == Shift::NONE
+        {
             return self.merge_bytes(dest, !bytes & 0xf, Operand::Imm(0), shift);
         }
         let free_bank = source.bank().map_or(Bank::A, Bank::other);
@@ -350,6 +352,17 @@ impl Expander<'_> {
     }
 
     fn call(&mut self, inst: &Inst, helper: Helper) -> Emitted {
+        // Calls that differ only in their keys then end alike.
+        let is_table_id = |word: &Word| {
+            matches!(word.op, Op::MapId { .. }) && word.writes.holds(Cell::Single(abi::TABLE_ID))
+        };
+        if let Some(at) = self.out.words.iter().rposition(is_table_id)
+            && let [id, later @ ..] = &self.out.words[at..]
+            && later.iter().all(|word| word.suits_slot() && !id.writes.meets(word.reads | word.writes))
+        {
+            self.out.words[at].state = None;
+            self.out.words[at..].rotate_left(1);
+        }
         if let Helper::Update { key_bytes, .. } = helper {
             self.out.point_at_word(abi::VALUE_INDEX, key_bytes.div_ceil(4).into())?;
         }

@@ -19,6 +19,8 @@ use crate::ir::{Block, ENTRY, Site};
 
 /// How much more often a loop goes round than it ends.
 const LOOP_ITERATIONS: f32 = 8.0;
+/// The odds that a test for equality holds in a loop, which is mostly a search.
+const EQUAL_IN_LOOP: f32 = 0.25;
 
 pub(crate) fn in_source_order(code: &Code) -> Vec<Block> {
     let flow = code.flow();
@@ -40,6 +42,11 @@ pub(crate) fn run(code: &Code, executions: &dyn Fn(Site) -> Option<u64>) -> Vec<
         End::Return { .. } => 0,
     };
     edges.sort_by(|a, b| urgency(b.1, b.2).cmp(&urgency(a.1, a.2)).then(b.0.total_cmp(&a.0)));
+    // In a loop a jump's cycles count for more than its word.
+    let in_loop = |&(weight, from, to): &(f32, Block, Block)| {
+        if flow.loop_depth(from).min(flow.loop_depth(to)) > 0 { weight } else { 0.0 }
+    };
+    edges.sort_by(|a, b| in_loop(b).total_cmp(&in_loop(a)));
     let runs = measured_runs(code, &flow, executions);
     edges.sort_by_cached_key(|&(_, from, to)| Reverse(flow.edge_count(from, to, |block| runs[block])));
 
@@ -103,8 +110,9 @@ fn weighted_edges(code: &Code, flow: &Flow) -> Vec<(f32, Block, Block)> {
         }
         let appeal = |next: Block| match flow.loop_depth(next) < flow.loop_depth(block) {
             true => 1.0 / LOOP_ITERATIONS,
-            false if flow.loop_depth(block) > 0 => 1.0,
-            false => (remaining[next] as f32).sqrt(),
+            false if flow.loop_depth(block) == 0 => (remaining[next] as f32).sqrt(),
+            false if code.blocks[block].end.if_equal() == Some(Target::Block(next)) => EQUAL_IN_LOOP,
+            false => 1.0,
         };
         let total: f32 = successors(block).map(appeal).sum();
         for next in successors(block) {

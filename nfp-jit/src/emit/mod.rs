@@ -8,10 +8,11 @@ pub(crate) mod layout;
 mod operands;
 pub(crate) mod slots;
 pub(crate) mod tails;
+pub(crate) mod upward;
 mod word;
 
 use cranelift_entity::PrimaryMap;
-use xdpfit_nfp::{Insn, Reg};
+use xdpfit_nfp::{Condition, Form, Insn, Reg};
 
 use crate::analysis::Flow;
 use crate::ir::{Block, Site};
@@ -69,7 +70,14 @@ impl End {
     }
 
     fn tests_flags(&self) -> bool {
-        matches!(self, Self::Branch { insn, .. } if matches!(insn.form(), xdpfit_nfp::Form::Branch { .. }))
+        matches!(self, Self::Branch { insn, .. } if matches!(insn.form(), Form::Branch { .. }))
+    }
+
+    /// Where it goes if it finds two numbers equal.
+    fn if_equal(&self) -> Option<Target> {
+        let Self::Branch { insn, targets } = self else { return None };
+        matches!(insn.form(), Form::Branch { condition: Condition::Equal, .. } | Form::BranchByte { .. })
+            .then_some(targets[0])
     }
 
     fn reads(&self) -> Storage {
@@ -95,6 +103,11 @@ struct BlockCode {
 impl BlockCode {
     fn new(words: Vec<Word>, end: End, site: Site) -> Self {
         Self { words, end, slots: Vec::new(), site, state: None }
+    }
+
+    /// The last words, if they set the flags for its branch.
+    fn comparison(&self) -> &[Word] {
+        word::groups(&self.words).next_back().filter(|_| self.end.tests_flags()).unwrap_or_default()
     }
 
     /// Turns a branch whose targets are the same into a jump, and says whether it did.

@@ -1,8 +1,8 @@
 //! Fills defer slots: the words after a branch or a wait that run before it takes effect.
 //!
 //! A filled slot is a cycle that is not lost. A word can come from before the branch, if nothing that
-//! it passes depends on it, or from one side of it, if the other side does not mind. When a whole side
-//! fits, its jump is saved too.
+//! it passes depends on it. A whole side of it can too, if the other side does not mind, which saves that
+//! side's jump. [`super::upward`] fills what is left.
 //!
 //! ```text
 //! immed[gprA_0, 0x11, <<16]     =>    br[done#], defer[1]
@@ -11,7 +11,7 @@
 
 use cranelift_entity::SecondaryMap;
 use xdpfit_flow::Direction;
-use xdpfit_nfp::{Completion, Form, abi};
+use xdpfit_nfp::abi;
 
 use super::word::{Op, Storage, Word, groups};
 use super::{Code, End, Target};
@@ -20,14 +20,14 @@ use crate::ir::Block;
 use crate::mir::Cell;
 
 /// How many words are looked through for each branch or command.
-const REACH: usize = 24;
-const JUMP_SLOTS: usize = 2;
-const BRANCH_SLOTS: usize = 3;
+pub(super) const REACH: usize = 24;
+pub(super) const JUMP_SLOTS: usize = 2;
+pub(super) const BRANCH_SLOTS: usize = 3;
 
-struct Live(SecondaryMap<Block, Storage>);
+pub(super) struct Live(SecondaryMap<Block, Storage>);
 
 impl Live {
-    fn new(code: &Code, flow: &Flow) -> Self {
+    pub(super) fn new(code: &Code, flow: &Flow) -> Self {
         let mut live = Self(SecondaryMap::new());
         flow.fixpoint(Direction::Backward, |block| {
             let data = &code.blocks[block];
@@ -40,8 +40,12 @@ impl Live {
         live
     }
 
-    fn at(&self, target: Target) -> Storage {
+    pub(super) fn at(&self, target: Target) -> Storage {
         Storage::VECTOR | target.block().map_or(Storage::of(Cell::Single(abi::RESULT)), |block| self.0[block])
+    }
+
+    pub(super) fn add(&mut self, block: Block, storage: Storage) {
+        self.0[block] |= storage;
     }
 
     /// Whether `words` can run on the way to `target` as well, with no effect there.
@@ -51,7 +55,7 @@ impl Live {
 }
 
 /// A word that runs earlier than its BPF instruction, or on a path that lacks it, describes no state.
-fn moved(word: &Word) -> Word {
+pub(super) fn moved(word: &Word) -> Word {
     Word { state: None, ..*word }
 }
 
@@ -80,13 +84,10 @@ pub(crate) fn absorb_short_sides(code: &mut Code) {
 }
 
 pub(crate) fn fill(code: &mut Code, order: &[Block]) {
-    let flow = code.flow();
-    let live = Live::new(code, &flow);
     for (position, &block) in order.iter().enumerate() {
         let next = order.get(position + 1).map(|&next| Target::Block(next));
         let data = &mut code.blocks[block];
-        let comparison =
-            groups(&data.words).next_back().filter(|_| data.end.tests_flags()).map_or(0, <[Word]>::len);
+        let comparison = data.comparison().len();
         let settled = fill_waits(&mut data.words, comparison);
         let capacity = match data.end {
             End::Jump(target) if Some(target) == next => continue,
@@ -108,26 +109,6 @@ pub(crate) fn fill(code: &mut Code, order: &[Block]) {
         data.words = words;
         data.state = data.state.filter(|_| earlier.is_empty());
         data.slots.splice(0..0, earlier);
-
-        // The side that the branch falls into can start early. That helps when the branch is taken.
-        let End::Branch { targets, .. } = data.end else { continue };
-        let Some(index) = targets.iter().position(|&target| Some(target) == next) else { continue };
-        let Some(side) = targets[index].block().filter(|&side| flow.predecessors(side).len() == 1) else {
-            continue;
-        };
-        let (room, following) = (BRANCH_SLOTS - data.slots.len(), &code.blocks[side]);
-        let mut candidates = groups(&following.words);
-        if following.end.tests_flags() {
-            candidates.next_back();
-        }
-        let lengths =
-            candidates.take_while(|group| live.allows(group, targets[1 - index])).scan(0, |length, group| {
-                *length += group.len();
-                Some(*length)
-            });
-        let length = lengths.take_while(|&length| length <= room).last().unwrap_or(0);
-        let early: Vec<Word> = code.blocks[side].words.drain(..length).collect();
-        code.blocks[block].slots.extend(early.iter().map(moved));
     }
 }
 
@@ -143,8 +124,7 @@ fn fill_waits(words: &mut Vec<Word>, reserved: usize) -> usize {
                 word.op = Op::Call { helper, has_slot: !slot.is_empty() };
                 slot
             }
-            Op::Plain(insn) if matches!(insn.form(), Form::Command(command) if command.completion != Completion::Unsignalled) =>
-            {
+            Op::Plain(insn) if word.slots_of_wait().is_some() => {
                 // The command sends its transfer registers only after its slots, so those may fill them.
                 let address = insn.form().sources().map(Storage::of_source).collect();
                 let mut slots =

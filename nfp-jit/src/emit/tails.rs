@@ -11,11 +11,13 @@
 
 use rustc_hash::FxHashMap;
 
-use super::word::{Op, Word, groups};
+use super::slots::moved;
+use super::word::{Op, Storage, Word, groups};
 use super::{BlockCode, Code, End, Target};
 use crate::ir::{Block, ENTRY};
 
 pub(crate) fn run(code: &mut Code) {
+    share_heads(code);
     loop {
         let flow = code.flow();
         // Sharing a branch adds a jump to one path, which is too dear inside a loop.
@@ -39,6 +41,40 @@ pub(crate) fn run(code: &mut Code) {
             return;
         }
         code.skip_empty_blocks();
+    }
+}
+
+/// Moves the words with which both sides of a branch begin to before it.
+fn share_heads(code: &mut Code) {
+    let flow = code.flow();
+    for &block in flow.order() {
+        let End::Branch { targets: [Target::Block(one), Target::Block(other)], .. } = code.blocks[block].end
+        else {
+            continue;
+        };
+        if [one, other].iter().any(|&side| flow.only_predecessor(side).is_none()) {
+            continue;
+        }
+        let data = &code.blocks[block];
+        let at = data.words.len() - data.comparison().len();
+        let (reads, writes) =
+            data.comparison().iter().fold((data.end.reads(), Storage::NONE), |(reads, writes), word| {
+                (reads | word.reads, writes | word.writes)
+            });
+        let can_pass = |word: &Word| {
+            word.suits_slot() && !word.writes.meets(reads | writes) && !word.reads.meets(writes)
+        };
+        let [first, second] = [one, other]
+            .map(|side| &code.blocks[side])
+            .map(|side| groups(&side.words[..side.words.len() - side.comparison().len()]));
+        let alike = first.zip(second).take_while(|(a, b)| ops(a) == ops(b) && a.iter().all(can_pass));
+        let length: usize = alike.map(|(group, _)| group.len()).sum();
+        code.blocks[other].words.drain(..length);
+        let head: Vec<Word> = code.blocks[one].words.drain(..length).map(|word| moved(&word)).collect();
+        let data = &mut code.blocks[block];
+        data.words[at..].iter_mut().for_each(|word| word.state = word.state.filter(|_| head.is_empty()));
+        data.state = data.state.filter(|_| head.is_empty());
+        data.words.splice(at..at, head);
     }
 }
 

@@ -5,7 +5,7 @@ use std::ops::{BitAnd, BitOr, BitOrAssign, Not, Range};
 use cranelift_entity::entity_impl;
 use xdpfit_bpf::MapId;
 use xdpfit_nfp::profile::Helper;
-use xdpfit_nfp::{AluOp, Bank, Dest, Form, Gpr, Insn, LmIndex, Reg, ShiftOp, abi};
+use xdpfit_nfp::{AluOp, Bank, Command, Completion, Dest, Form, Gpr, Insn, LmIndex, Reg, ShiftOp, abi};
 
 use crate::ir::Site;
 use crate::mir::{Cell, WINDOW};
@@ -178,6 +178,14 @@ impl Word {
     pub(super) fn form(&self) -> Option<Form> {
         match self.op {
             Op::Plain(insn) => Some(insn.form()),
+            _ => None,
+        }
+    }
+
+    /// How many defer slots it has, if it is a command that waits.
+    pub(super) fn slots_of_wait(&self) -> Option<usize> {
+        match self.form()? {
+            Form::Command(Command { completion: Completion::Wait { defer, .. }, .. }) => Some(defer.into()),
             _ => None,
         }
     }

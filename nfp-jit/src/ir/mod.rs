@@ -78,6 +78,12 @@ impl Node {
     pub(crate) fn new(op: Op, args: &[Value]) -> Self {
         Self { op, args: Values::from_slice(args) }
     }
+
+    /// Its two operands, in each order that gives the same result.
+    pub(crate) fn operand_orders(&self) -> impl Iterator<Item = [Value; 2]> {
+        let (a, b) = (self.args[0], self.args[1]);
+        std::iter::once([a, b]).chain(self.op.is_commutative().then_some([b, a]))
+    }
 }
 
 // A `SmallVec` clones itself an element at a time, and nodes are cloned all the time.

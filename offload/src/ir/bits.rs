@@ -227,6 +227,7 @@ impl Provenance {
             (AluOp::Xor, _) => bitwise(Bit::xor),
             (AluOp::Add, _) if most_left & most_right == 0 => bitwise(Bit::or),
             (AluOp::Add, _) => own(up_to(most_left.saturating_add(most_right))),
+            (AluOp::Sub, _) if (most_left, most_right) == (0, 1) => Bits([right.0[0]; 64]),
             (AluOp::Mul, _) => own(up_to(most_left.saturating_mul(most_right))),
             (AluOp::Lsh, Some(amount)) => {
                 Bits::from_fn(|index| index.checked_sub(amount).map_or(Bit::ZERO, |from| left.0[from]))

@@ -9,10 +9,39 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use xdpfit_bpf::{AluOp, Cond, Reg, Width};
 
 use crate::ir::liveness::Liveness;
-use crate::ir::{Block, Body, End, Inst, Op, Test, Value, Var};
+use crate::ir::{Block, Body, End, Inst, Op, Space, Test, Value, Var};
 
-/// The constants that R0 to R9 are known to hold.
-type Constants = [Option<u64>; 10];
+/// What a register is known to hold.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Content {
+    /// Perhaps a pointer, or nothing that may be read.
+    #[default]
+    Anything,
+    Number,
+    Constant(u64),
+}
+
+/// Those of R0 to R9.
+type Contents = [Content; 10];
+
+impl Content {
+    fn of(op: &Op) -> Self {
+        match *op {
+            Op::Copy(_, Value::Const(number)) => Self::Constant(number),
+            Op::Alu { .. } | Op::Swap(..) => Self::Number,
+            Op::Load(place) if matches!(place.space, Space::Packet | Space::Map(_)) => Self::Number,
+            _ => Self::Anything,
+        }
+    }
+
+    fn or(self, other: Self) -> Self {
+        match (self, other) {
+            _ if self == other => self,
+            (Self::Anything, _) | (_, Self::Anything) => Self::Anything,
+            _ => Self::Number,
+        }
+    }
+}
 
 pub(crate) fn improve(body: &mut Body) {
     hoist_moves(body);
@@ -47,28 +76,31 @@ fn hoist_moves(body: &mut Body) {
     body.tidy_graph();
 }
 
-/// Setting a register takes two words. One that holds the constant already takes none, and one that differs
-/// in its low byte takes one.
+/// Setting a register takes two words. One that holds the constant already takes none. It takes one if the two differ
+/// only in their low bytes, or if any number is to become 0.
 fn reuse_constants(body: &mut Body) {
     let graph = body.graph();
-    let mut at_end = SecondaryMap::<Block, Constants>::new();
+    let mut at_end = SecondaryMap::<Block, Contents>::new();
     for &block in graph.order() {
         // A block that is not yet visited knows nothing, which is right for the way back round a loop.
         let incoming =
             graph.predecessors(block).iter().map(|&from| along_edge(at_end[from], body[from].end, block));
-        let agreed = |one: Constants, other: Constants| {
-            std::array::from_fn(|reg| one[reg].filter(|_| one[reg] == other[reg]))
-        };
+        let agreed = |one: Contents, other: Contents| std::array::from_fn(|reg| one[reg].or(other[reg]));
         let mut known = incoming.reduce(agreed).unwrap_or_default();
         body[block].insts.retain_mut(|inst| {
             if matches!(inst.op, Op::Call(..)) {
-                Reg::ARGUMENTS.into_iter().for_each(|reg| known[reg.index()] = None);
+                Reg::ARGUMENTS.into_iter().for_each(|reg| known[reg.index()] = Content::Anything);
             }
             let Some(dst) = inst.dst else { return true };
-            let new = if let Op::Copy(_, value) = inst.op { value.constant() } else { None };
-            match std::mem::replace(&mut known[dst.index()], new).zip(new).map(|(old, new)| old ^ new) {
-                Some(0) => return false,
-                Some(difference @ ..=0xff) => inst.op = Op::alu(Width::W64, AluOp::Xor, dst, difference),
+            let new = Content::of(&inst.op);
+            match (std::mem::replace(&mut known[dst.index()], new), new) {
+                (Content::Constant(old), Content::Constant(new)) if old == new => return false,
+                (Content::Constant(old), Content::Constant(new)) if old ^ new <= 0xff => {
+                    inst.op = Op::alu(Width::W64, AluOp::Xor, dst, old ^ new);
+                }
+                (Content::Constant(_) | Content::Number, Content::Constant(0)) => {
+                    inst.op = Op::alu(Width::W32, AluOp::And, dst, 0);
+                }
                 _ => {}
             }
             true
@@ -77,7 +109,7 @@ fn reuse_constants(body: &mut Body) {
     }
 }
 
-fn along_edge(mut known: Constants, end: End, to: Block) -> Constants {
+fn along_edge(mut known: Contents, end: End, to: Block) -> Contents {
     if let End::Branch {
         test: Test { width: Width::W64, cond, left: Value::Var(left), right: Value::Const(0) },
         taken,
@@ -85,7 +117,7 @@ fn along_edge(mut known: Constants, end: End, to: Block) -> Constants {
     } = end
         && cond == if to == taken { Cond::Eq } else { Cond::Ne }
     {
-        known[left.index()] = Some(0);
+        known[left.index()] = Content::Constant(0);
     }
     known
 }

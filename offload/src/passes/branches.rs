@@ -62,7 +62,7 @@ pub(crate) struct BoundsCheck {
     probe: Var,
     pub(crate) pointer: Value,
     pub(crate) bytes: i64,
-    end: Value,
+    pub(crate) end: Value,
     pub(crate) inside: Block,
     outside: Block,
 }

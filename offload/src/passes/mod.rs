@@ -2,7 +2,11 @@
 
 pub(crate) mod addresses;
 pub(crate) mod branches;
+pub(crate) mod checksums;
 mod comparisons;
+pub(crate) mod keys;
+pub(crate) mod lengths;
+pub(crate) mod masks;
 pub(crate) mod merging;
 pub(crate) mod placement;
 pub(crate) mod reroll;

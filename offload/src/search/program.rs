@@ -277,6 +277,7 @@ fn may_matter(pass: Pass, program: &Program, before: &Assessment) -> bool {
     match pass {
         Pass::InlineAll | Pass::InlineSingle => program.functions.len() > 1,
         Pass::PinIndices => before.findings.iter().any(|finding| FIXED_BY_CASES.contains(&finding.rule)),
+        Pass::SeparateKeys => !program.maps.is_empty(),
         _ => true,
     }
 }
