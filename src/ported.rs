@@ -6,7 +6,7 @@
 //! use xdpfit::{ObjectFile, opt};
 //!
 //! let mut options = opt::Options::default();
-//! options.port = true;
+//! (options.port, options.approximate) = (true, true);
 //! let original = ObjectFile::open("tests/corpus/ports/edge_acl.o")?;
 //! let object = opt::optimize(&original, &options)?.object.expect("nothing is left to fix");
 //!

@@ -9,7 +9,7 @@ use crate::lift::{Verified, lift};
 use crate::lower::emit::{Emitted, emit};
 use crate::lower::{allocate, frame, moves, tails};
 use crate::passes::{
-    addresses, branches, checksums, keys, lengths, masks, merging, placement, reroll, simplify, stack,
+    addresses, branches, checksums, invariants, keys, lengths, masks, merging, placement, reroll, simplify, stack,
     threading, transfers,
 };
 use crate::plan::{Pass, Plan};
@@ -132,7 +132,8 @@ impl Pipeline<'_> {
         self.pass(Pass::Sink, body, placement::sink)?;
         self.pass(Pass::GroupLoads, body, placement::group_packet_loads)?;
         self.pass(Pass::ComputeOnDemand, body, placement::compute_on_demand)?;
-        self.pass(Pass::ChainProbes, body, addresses::chain_probes)
+        self.pass(Pass::ChainProbes, body, addresses::chain_probes)?;
+        self.pass(Pass::HoistConstants, body, invariants::hoist_constants)
     }
 
     /// Leaves only registers, constants that fit instructions, and the frame's final offsets.

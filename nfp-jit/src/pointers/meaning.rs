@@ -299,12 +299,12 @@ fn compare_with_number(cond: Cond, address: Address, number: Number) -> Option<L
 }
 
 fn compare_addresses(cond: Cond, a: Address, b: Address) -> Option<Layout> {
-    let low_halves_differ =
-        !a.regions.meets(b.regions) && ![a, b].iter().any(|side| side.regions.meets(Regions::FIRMWARES));
+    let may_lie_anywhere = [a, b].iter().any(|side| side.regions.meets(Regions::FIRMWARES));
+    let low_halves_differ = !a.regions.meets(b.regions) && !may_lie_anywhere;
     match (layout_for_distance(a, b), a.part) {
         _ if a.part != b.part => None,
         (Some(needed), Part::Whole) => Some(needed),
-        (Some(_), _) => Some(Layout::Apart),
+        (Some(_), _) => (is_equality(cond) || !may_lie_anywhere).then_some(Layout::Apart),
         (None, part) => {
             (is_equality(cond) && (part == Part::Whole || low_halves_differ)).then_some(Layout::Apart)
         }

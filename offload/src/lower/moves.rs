@@ -9,7 +9,7 @@ use cranelift_entity::{EntityRef, SecondaryMap};
 use xdpfit_bpf::{AluOp, Cond, Reg, Width};
 
 use crate::ir::liveness::Liveness;
-use crate::ir::{Block, Body, End, Inst, Op, Space, Test, Value, Var};
+use crate::ir::{Block, Body, End, Inst, Location, Op, Space, Test, Value, Var};
 
 /// What a register is known to hold.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -46,6 +46,7 @@ impl Content {
 pub(crate) fn improve(body: &mut Body) {
     hoist_moves(body);
     reuse_constants(body);
+    body.blocks.values_mut().for_each(|block| skip_reloads(&mut block.insts));
     body.tidy_graph();
 }
 
@@ -107,6 +108,25 @@ fn reuse_constants(body: &mut Body) {
         });
         at_end[block] = known;
     }
+}
+
+/// Removes each load of a spilled value into the register that still has it.
+fn skip_reloads(insts: &mut Vec<Inst>) {
+    let mut held = Vec::<(Var, Location)>::new();
+    insts.retain(|inst| {
+        let copy = match inst.op {
+            Op::Load(place) => inst.dst.map(|reg| (reg, place)),
+            Op::Store(place, value) => value.var().map(|reg| (reg, place)),
+            _ => None,
+        };
+        let copy = copy.filter(|(_, place)| place.is_in_frame() && place.bytes == 8);
+        if inst.dst.is_some() && copy.is_some_and(|copy| held.contains(&copy)) {
+            return false;
+        }
+        held.retain(|&(reg, place)| inst.dst != Some(reg) && inst.op.preserves(place));
+        held.extend(copy);
+        true
+    });
 }
 
 fn along_edge(mut known: Contents, end: End, to: Block) -> Contents {

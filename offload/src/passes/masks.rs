@@ -5,8 +5,8 @@
 //!
 //! ```text
 //! v3 = lsh32 v1, 28
-//! v4 = arsh32 v3, 31         =>    if set32 v1, 8: v6 = xor32 v0, v2
-//! v5 = and32 v2, v4                else: v6 = v0
+//! v4 = arsh32 v3, 31         =>    v7 = xor32 v1, -1
+//! v5 = and32 v2, v4                v6 = if set32 v7, 8: v0, else: xor32 v0, v2
 //! v6 = xor32 v0, v5
 //! ```
 //!
@@ -19,7 +19,7 @@ use xdpfit_bpf::{AluOp, Cond, Width};
 
 use crate::ir::bits::{Bit, Provenance};
 use crate::ir::uses::Uses;
-use crate::ir::{Body, Builder, End, Op, Test, Value, Var, ssa};
+use crate::ir::{Body, Builder, Op, Test, Value, Var, ssa};
 
 /// `source >> shift`, if one bit of `flags` is set or, with `inverted`, clear.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -63,9 +63,10 @@ fn masked_sums(body: &Body) -> FxHashMap<Var, Sum> {
     let (graph, uses) = (body.graph(), Uses::of(body));
     let provenance = Provenance::of(body, &graph, &uses);
     let (mut sums, mut inner) = (FxHashMap::default(), EntitySet::new());
-    for &block in graph.order() {
+    for &block in graph.order().iter().rev() {
+        let is_near = |var| uses.home[var] == Some(block) || !graph.is_in_cycle(block);
         let finder =
-            Finder { uses: &uses, provenance: &provenance, is_near: &|var| uses.home[var] == Some(block) };
+            Finder { uses: &uses, provenance: &provenance, is_near: &is_near };
         for inst in body[block].insts.iter().rev() {
             if let Op::Alu { width, op: op @ (AluOp::Add | AluOp::Or | AluOp::Xor), left, right } = inst.op
                 && let Some(dst) = inst.dst.filter(|&dst| !inner.contains(dst) && !uses.is_guarded(dst))
@@ -81,7 +82,7 @@ fn masked_sums(body: &Body) -> FxHashMap<Var, Sum> {
 struct Finder<'a> {
     uses: &'a Uses,
     provenance: &'a Provenance,
-    /// Whether a variable is defined in the block of the sum.
+    /// Whether a variable's definition can move to the sum without entering a loop.
     is_near: &'a dyn Fn(Var) -> bool,
 }
 
@@ -132,19 +133,27 @@ impl Sum {
         };
         builder.assign(sum, Op::copy(0));
         self.plain.iter().for_each(|&term| add(builder, term));
+        let mut complements = FxHashMap::default();
         for terms in self.masked.chunk_by(|one, other| one.source == other.source) {
             let (mut shifted, mut done) = (terms[0].source, 0);
             for term in terms {
                 shifted = builder.alu(Width::W64, AluOp::Rsh, shifted, term.shift - done).into();
                 done = term.shift;
-                let (side, join) = (builder.new_block(), builder.new_block());
-                let (taken, otherwise) = if term.inverted { (join, side) } else { (side, join) };
-                let test = Test::new(Width::W64, Cond::Set, term.flags, 1 << term.bit);
-                builder.end(End::Branch { test, taken, otherwise });
-                builder.block = side;
+                // BPF can jump if a bit is set, but not if it is clear.
+                let complement = || builder.alu(Width::W64, AluOp::Xor, term.flags, u64::MAX);
+                let skips = if term.inverted { term.flags } else { *complements.entry(term.flags).or_insert_with(complement) };
+                let join = builder.new_block();
+                builder.branch(is_set(skips, term.bit), join);
                 add(builder, shifted);
                 builder.enter(join);
             }
         }
+    }
+}
+
+fn is_set(flags: Var, bit: u8) -> Test {
+    match bit {
+        31 => Test::new(Width::W32, Cond::SLt, flags, 0),
+        _ => Test::new(Width::W64, Cond::Set, flags, 1 << bit),
     }
 }

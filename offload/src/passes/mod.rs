@@ -4,6 +4,7 @@ pub(crate) mod addresses;
 pub(crate) mod branches;
 pub(crate) mod checksums;
 mod comparisons;
+pub(crate) mod invariants;
 pub(crate) mod keys;
 pub(crate) mod lengths;
 pub(crate) mod masks;

@@ -4,11 +4,15 @@
 //! iteration, and keeps at most 8,192 undecided branches on a path. So there is one loop for all the signatures, and
 //! no branch in it but those that leave it.
 
+use core::arch::asm;
+
 use xdp_prog::Cursor;
 
 use crate::headers::{Allowance, opaque};
 use crate::layout::{SCAN_DEPTH, SIGNATURE_BYTES, SignatureWord};
 use crate::settings::Signature;
+
+const STRIDE: usize = 8;
 
 /// Returns a bit for each signature that is in the payload, which starts at this offset of the frame.
 #[inline(always)]
@@ -16,14 +20,33 @@ pub fn find_all(frame: Cursor, payload: u32) -> u32 {
     if Signature(1).is_used() { find_several(frame, payload) } else { find_one(frame, payload) }
 }
 
+/// Takes [`STRIDE`] windows at a time, which share one bounds check and one read, and then the rest singly.
 #[inline(always)]
 fn find_one(frame: Cursor, payload: u32) -> u32 {
     let matcher = Matcher::of(Signature(0));
-    let (mut cursor, mut allowance) =
-        (at_payload(frame, payload), Allowance(SCAN_DEPTH + 1 - matcher.length));
+    let (mut cursor, mut windows) = (at_payload(frame, payload), SCAN_DEPTH + 1 - matcher.length);
     cursor.leap(matcher.length as usize - 1);
+    loop {
+        let before = cursor;
+        if cursor.pull::<STRIDE>().is_none() {
+            cursor = before;
+            break;
+        }
+        // LLVM leaves a loop over these rolled up.
+        macro_rules! any_window_behind {
+            ($($distance:literal)*) => { $(matcher.is_in(window_behind(&cursor, $distance)))||* };
+        }
+        if any_window_behind!(7 6 5 4 3 2 1 0) {
+            return 1;
+        }
+        windows = opaque(windows - STRIDE as u32);
+        if windows <= STRIDE as u32 {
+            break;
+        }
+    }
+    let mut allowance = Allowance(windows.min(STRIDE as u32));
     while let Some(window) = next_window(&mut cursor) {
-        if matcher.difference(window) == 0 {
+        if matcher.is_in(window) {
             return 1;
         }
         if allowance.spend().is_none() {
@@ -58,12 +81,18 @@ fn at_payload(mut frame: Cursor, payload: u32) -> Cursor {
     frame
 }
 
-/// Moves one byte on, and returns the window that ends there: its last eight bytes, then its first.
+/// Moves one byte on, and returns the window that ends there.
 #[inline(always)]
 fn next_window(cursor: &mut Cursor) -> Option<[u64; 2]> {
     cursor.pull::<1>()?;
-    // SAFETY: the cursor is inside the packet, and more than a window from its start.
-    Some(unsafe { [u64::from_ne_bytes(*cursor.behind(8)), u64::from_ne_bytes(*cursor.behind(16))] })
+    Some(window_behind(cursor, 0))
+}
+
+/// The window that ends `distance` before a cursor that has just moved further: its last eight bytes, then its first.
+#[inline(always)]
+fn window_behind(cursor: &Cursor, distance: usize) -> [u64; 2] {
+    // SAFETY: the cursor is inside the packet, and was at least a window from its start before it moved.
+    unsafe { [u64::from_ne_bytes(*cursor.behind(distance + 8)), u64::from_ne_bytes(*cursor.behind(distance + 16))] }
 }
 
 struct Matcher {
@@ -84,17 +113,25 @@ impl Matcher {
     }
 
     #[inline(always)]
-    fn difference(&self, window: [u64; 2]) -> u32 {
-        let bits =
-            (window[0] & self.mask[0] ^ self.pattern[0]) | (window[1] & self.mask[1] ^ self.pattern[1]);
-        opaque(bits as u32 | (bits >> 32) as u32)
+    fn difference(&self, window: [u64; 2]) -> u64 {
+        (window[0] & self.mask[0] ^ self.pattern[0]) | (window[1] & self.mask[1] ^ self.pattern[1])
+    }
+
+    /// LLVM would test the halves one by one, and a jump between them ends the driver's shared read.
+    #[inline(always)]
+    fn is_in(&self, window: [u64; 2]) -> bool {
+        let mut difference = self.difference(window);
+        // SAFETY: as in `opaque`.
+        unsafe { asm!("{} |= 0", inout(reg) difference, options(nomem, nostack)) };
+        difference == 0
     }
 
     /// 1 if the window ends in the signature, and all of that is among the `scanned` bytes of the payload.
     #[inline(always)]
     fn ends(&self, window: [u64; 2], scanned: u32) -> u32 {
         let overhang = scanned.wrapping_sub(self.length) >> 31;
-        let difference = self.difference(window) | opaque(overhang);
+        let bits = self.difference(window);
+        let difference = opaque(bits as u32 | (bits >> 32) as u32) | opaque(overhang);
         // Only 0 borrows from the top bit without having had it.
         (opaque(difference.wrapping_sub(1)) & !difference) >> 31
     }
