@@ -131,6 +131,7 @@ rules! {
         "E0719" PrunedOperand "an operand with values that only a pruned path has",
         "E0720" CallerFrameLane "a narrow access to the top of a word in a caller's stack",
         "E0721" CopyOverlaps "a merged copy that reads part of what it has written",
+        "E0722" ContextTest "a comparison of the context pointer",
         "W0101" KeyPadding "live bytes between a key's end and the next multiple of 4",
     }
     Surprise {

@@ -163,3 +163,19 @@ fn deep_nests_are_handled() {
     assert_eq!(flow.loop_depth(depth - 1) as usize, depth);
     assert!((0..last).all(|node| flow.common_dominator(node, last) == Some(0)));
 }
+
+#[test]
+fn innermost_loops_hold_no_other() {
+    // The loop from 1 to 4 holds that of 2 and 3, and 5 is one by itself.
+    let flow = Flow::new([vec![1], vec![2], vec![3], vec![2, 4], vec![1, 5], vec![5, 6], vec![]]);
+    assert_eq!(flow.innermost_loops(), [vec![2usize, 3], vec![5]]);
+}
+
+#[test]
+fn an_edge_to_a_join_takes_what_the_other_side_leaves() {
+    let (flow, runs) = (Flow::new([vec![1usize, 2], vec![2], vec![]]), [10, 3, 10]);
+    assert_eq!(
+        [(0, 1), (0, 2), (1, 2)].map(|(from, to)| flow.edge_count(from, to, |node| Some(runs[node]))),
+        [3, 7, 3]
+    );
+}

@@ -9,8 +9,8 @@ use crate::lift::{Verified, lift};
 use crate::lower::emit::{Emitted, emit};
 use crate::lower::{allocate, frame, moves, tails};
 use crate::passes::{
-    addresses, branches, checksums, invariants, keys, lengths, masks, merging, placement, reroll, simplify, stack,
-    threading, transfers,
+    addresses, branches, checksums, invariants, keys, lengths, masks, merging, placement, reroll, simplify,
+    stack, threading, transfers,
 };
 use crate::plan::{Pass, Plan};
 use crate::ports::{Porting, counters, events};

@@ -83,7 +83,7 @@ fn check_interpreter(case: &Case, expected: &Outcome) -> Result<Facts, Discrepan
 pub fn check(case: &Case, expected: &Outcome, seed: u64) -> Result<(), Discrepancy> {
     let facts = check_interpreter(case, expected)?;
     let expected = expected.clone().on_card();
-    let (flags, mixed) = drawn_options(seed);
+    let (flags, mixed) = drawn_options(seed, &case.program);
     for (level, options) in
         [("-O0", Options::unoptimized()), ("optimized", Options::default()), (&flags, mixed)]
     {
@@ -124,14 +124,24 @@ fn grows_packet(case: &Case, outcome: &Outcome) -> bool {
 }
 
 /// The options for `seed`, and the flags of `xdpfit jit` that give them.
-fn drawn_options(seed: u64) -> (String, Options) {
+fn drawn_options(seed: u64, program: &Program) -> (String, Options) {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let (name, choice) =
         if rng.bool() { ("all", ZeroExtension::All) } else { ("marked", ZeroExtension::Marked) };
     let mut options = Options::default().with_zero_extension(choice);
     options.without = Pass::ALL.iter().copied().filter(|_| rng.u8(..4) == 0).collect();
     let without: String = options.without.iter().map(|pass| format!(" --without {}", pass.name())).collect();
-    (format!("--zext {name}{without}"), options)
+    let is_for_speed = rng.u8(..3) == 0;
+    if is_for_speed {
+        (options.unroll, options.executions) = drawn_speed(seed, program);
+    }
+    (format!("--zext {name}{without}{}", if is_for_speed { " --goal speed" } else { "" }), options)
+}
+
+/// How many more copies each loop gets, and how often each slot is said to run. Any such choice must be right.
+pub fn drawn_speed(seed: u64, program: &Program) -> (usize, Vec<u64>) {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (rng.usize(1..=3), (0..program.code.len()).map(|_| rng.u64(..10)).collect())
 }
 
 /// The right outcome: the kernel's or, without root, the interpreter's. `None` if that refuses the program.

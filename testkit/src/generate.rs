@@ -16,6 +16,7 @@ mod arithmetic;
 mod control;
 mod frame;
 mod helpers;
+mod idioms;
 mod inputs;
 mod memory;
 mod pointers;
@@ -58,6 +59,8 @@ pub struct Features {
     pub variable_tc_verdict: bool,
     /// Pointers used as numbers, wherever the result does not depend on their addresses.
     pub pointers_as_numbers: bool,
+    /// Checksum folds, terms that are masked by a bit, and switches.
+    pub long_idioms: bool,
     /// What no card can do: stores to map values and global data, and every atomic operation on them.
     pub host_only: bool,
 }
@@ -80,6 +83,7 @@ impl Features {
         rodata: false,
         variable_tc_verdict: false,
         pointers_as_numbers: false,
+        long_idioms: false,
         host_only: false,
     };
 
@@ -102,6 +106,7 @@ impl Features {
         rodata: true,
         variable_tc_verdict: true,
         pointers_as_numbers: true,
+        long_idioms: true,
         ..Self::MENDABLE
     };
 
@@ -185,12 +190,18 @@ const POINTER_STATEMENTS: [(usize, Statement); 3] = [
     (1, Generator::measure_across_adjustment),
 ];
 
+const IDIOM_STATEMENTS: [(usize, Statement); 3] =
+    [(1, Generator::checksum_fold), (1, Generator::masked_terms), (1, Generator::switch)];
+
 /// Each program favours some kinds of statement and lacks others, which makes dense runs of each likely.
 fn menu(rng: &mut Rng, features: Features) -> Vec<Statement> {
     // This one always fits.
     let mut menu: Vec<Statement> = vec![Generator::alu];
-    let optional = features.pointers_as_numbers.then_some(POINTER_STATEMENTS);
-    for (weight, statement) in STATEMENTS.into_iter().chain(optional.into_iter().flatten()) {
+    let optional = [
+        features.pointers_as_numbers.then_some(POINTER_STATEMENTS),
+        features.long_idioms.then_some(IDIOM_STATEMENTS),
+    ];
+    for (weight, statement) in STATEMENTS.into_iter().chain(optional.into_iter().flatten().flatten()) {
         menu.extend(std::iter::repeat_n(statement, weight * [0, 1, 1, 2, 4][rng.usize(..5)]));
     }
     menu

@@ -22,7 +22,13 @@ pub fn mendable(seed: u64, statements: usize) -> (Case, bool) {
     (
         generate(
             seed,
-            Features { statements, rodata: port, variable_map_offsets: true, ..Features::MENDABLE },
+            Features {
+                statements,
+                rodata: port,
+                variable_map_offsets: true,
+                long_idioms: !port,
+                ..Features::MENDABLE
+            },
         ),
         port,
     )

@@ -14,6 +14,7 @@ mod project;
 mod rate;
 mod run;
 mod size;
+mod speed;
 mod support;
 mod trace;
 mod zext;

@@ -106,7 +106,7 @@ fn a_trace_shows_source_bpf_words_and_changes_and_ends_at_the_packets_cycles() {
     let packet = &document["packets"][1];
     assert_eq!(list(&packet["trace"]["steps"]).last().unwrap()["cycles"], packet["cycles"]);
     assert!(document["packets"][0]["trace"].is_null());
-    assert!(packet["trace"]["steps"][0]["changes"]["gprA_0"].is_string(), "{packet}");
+    assert!(packet["trace"]["steps"][1]["changes"]["gprA_0"].is_string(), "{packet}");
 
     let text = run_entry(&entry, &["--trace", "--registers"]).stdout;
     for expected in

@@ -5,6 +5,7 @@ mod split;
 
 use xdpfit_offload::rewrite::{Options, Pass, Rewritten, optimize};
 use xdpfit_offload::{Guide, Rule};
+use xdpfit_testkit::differential::{drawn_speed, reference};
 use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, roomy_profile, with_program};
 use xdpfit_testkit::{Case, Features, corpus, filetest, nfp_ref, root, skip};
 use xdpfit_world::Room;
@@ -73,6 +74,17 @@ fn generated_programs_are_fixed() {
 }
 
 #[test]
+fn unrolled_loops_and_any_layout_keep_the_behaviour() {
+    for seed in 100..130 {
+        let (case, mut options) = (mendable(seed, Features::MENDABLE.statements).0, Options::default());
+        let (unroll, executions) = drawn_speed(seed, &case.program);
+        (options.unroll, options.executions) = (unroll, [(case.program.name.clone(), executions)].into());
+        let optimized = optimize(std::slice::from_ref(&case.program), &roomy_profile(), &options).unwrap();
+        assert_eq!(compare(&case, &optimized.programs[0].program, reference), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
 fn the_example_of_each_rule_that_can_be_fixed_is() {
     let (mut results, mut left) = (Vec::new(), Vec::new());
     for (guide, rule) in Guide::all().filter_map(|guide| Some((guide, Rule::from_code(&guide.code)?))) {
@@ -106,6 +118,8 @@ fn the_example_of_each_rule_that_can_be_fixed_is() {
         }
     }
     assert_eq!(left, BEYOND_FIXING);
+    // Only the context can tell the first iteration of that example from the second, and a card has none.
+    results.retain(|(code, ..)| code != Rule::JumpToDroppedMove.code());
     check_images(&results);
 }
 

@@ -352,3 +352,31 @@ fn tables_that_are_half_way_through_a_change_keep_to_one_side() {
         }
     }
 }
+
+/// The search takes several bytes at a time, so each start and each end of the payload is tried around a step.
+#[test]
+fn a_signature_is_found_wherever_it_lies_within_the_depth() {
+    for signature in SIGNATURES {
+        let policy: Policy = format!("[block]\nsignature = '{signature}'").parse().unwrap();
+        let (program, contents) = rules::filter(&policy, Build::V3, &Profile::default()).unwrap();
+        let mut engine = Engine::interpreter(&program, Room::KERNEL, maps_with(&program, &contents));
+        let mut is_dropped = |payload: String| {
+            let packet = Packet { payload, ..Packet::new("10.0.0.1", "10.0.0.2", 17, [1, 2]) };
+            engine.run(&packet.frame()).unwrap().verdict == Verdict::XdpDrop
+        };
+        for (before, after) in
+            (0..20).chain(2020..2050).flat_map(|before| (0..10).map(move |after| (before, after)))
+        {
+            let around = |text: &str| format!("{}{text}{}", ".".repeat(before), ".".repeat(after));
+            assert_eq!(
+                is_dropped(around(signature)),
+                before + signature.len() <= 2048,
+                "{signature}, {before}, {after}"
+            );
+            assert!(
+                !is_dropped(around(&signature[1..]))
+                    && !is_dropped(around(&signature[..signature.len() - 1]))
+            );
+        }
+    }
+}

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use xdpfit_bpf::{AluOp, Cond, Helper, Insn, Operand, Program, Reg, Size, Slot, Width};
-use xdpfit_verifier_sim::{Facts, Region, SlotFacts, marks, stack_live_after};
+use xdpfit_verifier_sim::{Facts, Kinds, Region, SlotFacts, marks, stack_live_after};
 
 use super::translation::far_lane;
 use super::{Findings, Rule, frame_pointer};
@@ -51,6 +51,7 @@ pub(crate) fn check(plan: &Plan<'_>, facts: &Facts, actual: &Observations, findi
                 arithmetic(insn, seen, actual),
                 hidden_values(insn, seen, actual),
                 memory(plan, slot, insn),
+                context_test(facts, slot, insn),
                 helper_call(plan, &flow, slot, insn),
             ],
         };
@@ -184,6 +185,16 @@ fn hidden_values(insn: Insn, seen: &Seen, actual: &Seen) -> Option<Fault> {
     (!is_covered).then_some((
         Rule::PrunedOperand,
         "the driver's code fits the values of one path, and another path brings other values here",
+    ))
+}
+
+fn context_test(facts: &Facts, slot: Slot, insn: Insn) -> Option<Fault> {
+    let (Insn::Branch { left, right, .. }, known) = (insn, facts.joined(slot)?) else { return None };
+    let is_context = |reg: Reg| known.kinds(reg) == Kinds::CONTEXT;
+    let decides = known.may_jump() && known.may_fall_through();
+    (decides && is_context(left) != right.reg().is_some_and(is_context)).then_some((
+        Rule::ContextTest,
+        "the card has no context pointer, so the driver's code compares junk here",
     ))
 }
 

@@ -10,35 +10,25 @@
 //! ```
 
 use cranelift_entity::SecondaryMap;
+use rustc_hash::FxHashMap;
 
 use crate::ir::{Cursor, Fields, Graph, Node, Op, Value};
 
-/// `sum op (term & mask)`.
+/// `sum op (term & mask)`, where the mask is all ones or all zeros.
 struct MaskedTerm {
     sum: Value,
     term: Value,
-    mask: Mask,
-}
-
-/// All ones or all zeros.
-#[derive(Clone, Copy)]
-enum Mask {
-    SignOf(Value),
-    /// The negation of a value that is 0 or 1.
-    Minus(Value),
+    mask: Value,
 }
 
 pub(crate) fn run(graph: &mut Graph) {
-    let uses = graph.use_counts();
-    for block in graph.blocks.keys() {
-        if graph.blocks[block].body.iter().all(|&value| masked_term(graph, &uses, value).is_none()) {
-            continue;
-        }
+    let terms = masked_terms(graph);
+    for block in graph.blocks.keys().filter(|_| !terms.is_empty()) {
         let data = graph.take_block(block);
         graph.blocks[block].params = data.params;
         let mut cursor = Cursor { graph, block, site: data.site };
         for value in data.body {
-            match masked_term(cursor.graph, &uses, value) {
+            match terms.get(&value) {
                 Some(masked) => branch_around(&mut cursor, value, masked),
                 None => cursor.graph.blocks[cursor.block].body.push(value),
             }
@@ -49,14 +39,14 @@ pub(crate) fn run(graph: &mut Graph) {
 }
 
 /// Goes on in a new block, whose parameter `result` becomes.
-fn branch_around(cursor: &mut Cursor, result: Value, MaskedTerm { sum, term, mask }: MaskedTerm) {
+fn branch_around(cursor: &mut Cursor, result: Value, &MaskedTerm { sum, term, mask }: &MaskedTerm) {
     cursor.site = cursor.graph.sites[result];
     let op = std::mem::replace(&mut cursor.graph.nodes[result], Node::new(Op::Param, &[])).op;
     let join = cursor.new_block();
     cursor.graph.blocks[join].params.push(result);
-    let (test, when_clear) = match mask {
-        Mask::SignOf(bits) => (cursor.test(Op::Less, bits, 0), false),
-        Mask::Minus(bit) => (cursor.test(Op::Equal, bit, 0), true),
+    let (test, when_clear) = match cursor.graph.nodes[mask].clone() {
+        Node { op: Op::Sar, args } => (cursor.test(Op::Less, args[0], 0), false),
+        Node { args, .. } => (cursor.test(Op::Equal, args[1], 0), true),
     };
     cursor.leave_if(test, when_clear, join, &[sum]);
     let with_term = cursor.add(op, &[sum, term]);
@@ -64,27 +54,35 @@ fn branch_around(cursor: &mut Cursor, result: Value, MaskedTerm { sum, term, mas
     cursor.block = join;
 }
 
+/// Those whose masks nothing else needs, by their results.
+fn masked_terms(graph: &Graph) -> FxHashMap<Value, MaskedTerm> {
+    let (uses, values) = (graph.use_counts(), graph.blocks.values().flat_map(|data| &data.body));
+    let mut terms =
+        FxHashMap::from_iter(values.filter_map(|&value| Some((value, masked_term(graph, &uses, value)?))));
+    let mut other_uses = uses;
+    terms.values().for_each(|term| other_uses[term.mask] -= 1);
+    terms.retain(|_, term| other_uses[term.mask] == 0);
+    terms
+}
+
 fn masked_term(graph: &Graph, uses: &SecondaryMap<Value, u32>, value: Value) -> Option<MaskedTerm> {
-    let unshared = |value: Value| Some(&graph.nodes[value]).filter(|_| uses[value] == 1);
     let node =
         Some(&graph.nodes[value]).filter(|node| matches!(node.op, Op::Add | Op::Sub | Op::Or | Op::Xor))?;
     node.operand_orders().find_map(|[sum, masked]| {
-        let masked = unshared(masked).filter(|masked| masked.op == Op::And)?;
-        let with_mask =
-            |[term, mask]: [Value; 2]| Some(MaskedTerm { sum, term, mask: as_mask(graph, unshared(mask)?)? });
-        masked.operand_orders().find_map(with_mask)
+        let and = Some(&graph.nodes[masked]).filter(|and| and.op == Op::And && uses[masked] == 1)?;
+        let [term, mask] = and.operand_orders().find(|&[_, mask]| is_mask(graph, &graph.nodes[mask]))?;
+        Some(MaskedTerm { sum, term, mask })
     })
 }
 
-fn as_mask(graph: &Graph, node: &Node) -> Option<Mask> {
+/// Whether it spreads a sign, or negates a value that is 0 or 1.
+fn is_mask(graph: &Graph, node: &Node) -> bool {
     let is_bit = |value: Value| {
         Fields::from_node(&graph.nodes[value]).is_some_and(|fields| fields.covered() | fields.flip() == 1)
     };
     match (&node.op, &node.args[..]) {
-        (Op::Sar, &[bits, amount]) if graph.as_constant(amount) == Some(31) => Some(Mask::SignOf(bits)),
-        (Op::Sub, &[zero, bit]) if graph.as_constant(zero) == Some(0) && is_bit(bit) => {
-            Some(Mask::Minus(bit))
-        }
-        _ => None,
+        (Op::Sar, &[_, amount]) => graph.as_constant(amount) == Some(31),
+        (Op::Sub, &[zero, bit]) => graph.as_constant(zero) == Some(0) && is_bit(bit),
+        _ => false,
     }
 }

@@ -14,7 +14,7 @@ mod memory;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{AluOp, ByteOrder, Insn, Linkage, MapId, Operand, Program, Reg, Size, Slot, Width};
+use xdpfit_bpf::{AluOp, ByteOrder, Cond, Insn, Linkage, MapId, Operand, Program, Reg, Size, Slot, Width};
 use xdpfit_verifier_sim::{Context, Facts, Kernel, Kinds, Options, Ranges, SlotFacts, verify_observed};
 
 pub(crate) use self::frozen::FROZEN_SPAN;
@@ -342,6 +342,15 @@ impl Step<'_, '_, '_> {
     fn jump(&mut self, insn: Insn, target: Option<Block>) {
         let end = match (insn, target) {
             (Insn::Branch { .. }, _) if !self.facts.may_jump() => return,
+            // The context is never null, and the card has none to test.
+            (Insn::Branch { cond: cond @ (Cond::Eq | Cond::Ne), left, right, .. }, Some(taken))
+                if self.facts.kinds(left) == Kinds::CONTEXT && self.most(right) == 0 =>
+            {
+                if cond == Cond::Eq {
+                    return;
+                }
+                End::Goto(taken)
+            }
             (Insn::Branch { width, cond, left, right, .. }, Some(taken)) if self.facts.may_fall_through() => {
                 let limit = if cond.is_signed() { LOW >> 1 } else { LOW };
                 let is_narrow = self.most(Operand::Reg(left)).max(self.most(right)) <= limit;

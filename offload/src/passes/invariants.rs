@@ -19,7 +19,8 @@ const MAX_CONSTANTS: usize = 3;
 pub(crate) fn hoist_constants(body: &mut Body) {
     let graph = body.graph();
     for members in graph.innermost_loops() {
-        let calls = members.iter().flat_map(|&block| &body[block].insts).any(|inst| matches!(inst.op, Op::Call(..)));
+        let calls =
+            members.iter().flat_map(|&block| &body[block].insts).any(|inst| matches!(inst.op, Op::Call(..)));
         let Some(before) = graph.dominator(members[0]).filter(|_| !calls) else { continue };
         let mut words = BTreeMap::<u64, u32>::new();
         for_each_constant(body, &members, |number, cost, _| *words.entry(number).or_default() += cost);
@@ -45,7 +46,9 @@ fn for_each_constant(body: &mut Body, blocks: &[Block], mut visit: impl FnMut(u6
         let [low, high] = [number as u32, (number >> 32) as u32];
         let words = match width {
             Width::W32 if low != u32::MAX => wide_operand(low),
-            Width::W64 if Size::Word.sign_extend(number) as u64 != number => wide_operand(low).max(1) + wide_operand(high).max(1),
+            Width::W64 if Size::Word.sign_extend(number) as u64 != number => {
+                wide_operand(low).max(1) + wide_operand(high).max(1)
+            }
             _ => 0,
         };
         if words > 0 {

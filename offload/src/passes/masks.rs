@@ -65,8 +65,7 @@ fn masked_sums(body: &Body) -> FxHashMap<Var, Sum> {
     let (mut sums, mut inner) = (FxHashMap::default(), EntitySet::new());
     for &block in graph.order().iter().rev() {
         let is_near = |var| uses.home[var] == Some(block) || !graph.is_in_cycle(block);
-        let finder =
-            Finder { uses: &uses, provenance: &provenance, is_near: &is_near };
+        let finder = Finder { uses: &uses, provenance: &provenance, is_near: &is_near };
         for inst in body[block].insts.iter().rev() {
             if let Op::Alu { width, op: op @ (AluOp::Add | AluOp::Or | AluOp::Xor), left, right } = inst.op
                 && let Some(dst) = inst.dst.filter(|&dst| !inner.contains(dst) && !uses.is_guarded(dst))
@@ -141,7 +140,11 @@ impl Sum {
                 done = term.shift;
                 // BPF can jump if a bit is set, but not if it is clear.
                 let complement = || builder.alu(Width::W64, AluOp::Xor, term.flags, u64::MAX);
-                let skips = if term.inverted { term.flags } else { *complements.entry(term.flags).or_insert_with(complement) };
+                let skips = if term.inverted {
+                    term.flags
+                } else {
+                    *complements.entry(term.flags).or_insert_with(complement)
+                };
                 let join = builder.new_block();
                 builder.branch(is_set(skips, term.bit), join);
                 add(builder, shifted);

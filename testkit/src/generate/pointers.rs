@@ -92,15 +92,17 @@ impl Generator {
     /// Subtracts or orders two pointers into one object.
     pub(super) fn measure_object(&mut self) -> Option<()> {
         let [one, other, result] = self.distinct_scalars();
+        let mut has_order = true;
         if self.frame.has_context && self.rng.bool() {
             [one, other].into_iter().for_each(|reg| self.packet_end_or_start(reg));
         } else {
             let span = self.span(|_, _| true)?;
+            has_order = !matches!(span.region, Region::Value | Region::Counters);
             for reg in [one, other] {
                 emit!(self, "{reg} = {}\n{reg} += {}", span.base, span.start + self.rng.i32(0..span.length));
             }
         }
-        self.measure([one, other], result);
+        self.measure([one, other], result, has_order);
         Some(())
     }
 
@@ -118,11 +120,12 @@ impl Generator {
         let pointers = self.pick(&[[old, Reg::R1], [Reg::R1, old]]);
         // The verifier subtracts no pointer from a number, nor an unbounded number from a pointer.
         pointers.into_iter().for_each(|reg| self.truncate(reg));
-        self.measure(pointers, Reg::R2);
+        self.measure(pointers, Reg::R2, true);
         Some(())
     }
 
-    fn measure(&mut self, [one, other]: [Reg; 2], result: Reg) {
+    /// `has_order` tells whether the low halves of the pointers are in the order of their offsets.
+    fn measure(&mut self, [one, other]: [Reg; 2], result: Reg, has_order: bool) {
         let is_truncated = self.one_in(3);
         if is_truncated {
             [one, other].into_iter().for_each(|reg| self.truncate(reg));
@@ -133,7 +136,8 @@ impl Generator {
             0 if is_truncated => emit!(self, "{right} = -{right}\n{left} += {right}\n{result} ^= {one}"),
             0 | 1 => emit!(self, "{left} -= {right}\n{result} ^= {one}"),
             _ => {
-                let relation = self.pick(&["==", "!=", ">", ">=", "<", "<=", "s>", "s<="]);
+                let relation = self
+                    .pick(&["==", "!=", ">", ">=", "<", "<=", "s>", "s<="][..if has_order { 8 } else { 2 }]);
                 self.record(result, &format!("{left} {relation} {right}"));
             }
         }

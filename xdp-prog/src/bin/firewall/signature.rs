@@ -92,7 +92,9 @@ fn next_window(cursor: &mut Cursor) -> Option<[u64; 2]> {
 #[inline(always)]
 fn window_behind(cursor: &Cursor, distance: usize) -> [u64; 2] {
     // SAFETY: the cursor is inside the packet, and was at least a window from its start before it moved.
-    unsafe { [u64::from_ne_bytes(*cursor.behind(distance + 8)), u64::from_ne_bytes(*cursor.behind(distance + 16))] }
+    unsafe {
+        [u64::from_ne_bytes(*cursor.behind(distance + 8)), u64::from_ne_bytes(*cursor.behind(distance + 16))]
+    }
 }
 
 struct Matcher {
