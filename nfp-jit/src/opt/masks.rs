@@ -4,7 +4,7 @@
 //! where spreading the bit and masking with it take three.
 //!
 //! ```text
-//! v1 = bits >>s 31                    if bits <s 0 goto block1 else block2(sum)
+//! v1 = bits >>s 31                    if bits & 1 << 31 == 0 goto block2(sum)
 //! v2 = term & v1             =>       block1: jump block2(sum ^ term)
 //! v3 = sum ^ v2                       block2(v3):
 //! ```
@@ -44,11 +44,13 @@ fn branch_around(cursor: &mut Cursor, result: Value, &MaskedTerm { sum, term, ma
     let op = std::mem::replace(&mut cursor.graph.nodes[result], Node::new(Op::Param, &[])).op;
     let join = cursor.new_block();
     cursor.graph.blocks[join].params.push(result);
-    let (test, when_clear) = match cursor.graph.nodes[mask].clone() {
-        Node { op: Op::Sar, args } => (cursor.test(Op::Less, args[0], 0), false),
-        Node { args, .. } => (cursor.test(Op::Equal, args[1], 0), true),
+    let bit = match &cursor.graph.nodes[mask] {
+        Node { op: Op::Sar, args } => Fields::flattened(cursor.graph, args[0], 1).and(1 << 31),
+        Node { args, .. } => Fields::flattened(cursor.graph, args[1], 1),
     };
-    cursor.leave_if(test, when_clear, join, &[sum]);
+    let bit = cursor.fields(bit);
+    let is_clear = cursor.test(Op::Equal, bit, 0);
+    cursor.leave_if(is_clear, true, join, &[sum]);
     let with_term = cursor.add(op, &[sum, term]);
     cursor.jump(join, &[with_term]);
     cursor.block = join;
