@@ -21,6 +21,7 @@
 //! | Rewrite an object so that it does | [`opt`] |
 //! | Run a program on packets | [`run`], with [`capture`] or [`packet`] |
 //! | Compile it to microcode, or learn its packet rate | [`compile`], [`rate`] |
+//! | Spend free code store on fewer cycles | [`speed`] |
 //! | Read and write map entries | [`entries`], and [`ported`] after a port |
 //! | Read the built-in filter's rules | [`rules`] |
 //! | Put it on a card, and use its maps | [`load`] |

@@ -124,20 +124,20 @@ pub fn jit_options(
         worst.packets.push(Code::of_jit_with(program, profile, options)?.worst_packet(&maps)?);
         Some(worst)
     };
-    let Some(judged) = traffic.cloned().or_else(worst_case) else { return options.clone() };
+    let Some(sample) = traffic.cloned().or_else(worst_case) else { return options.clone() };
     let measure = |(unroll, executions)| {
         let mut choice = options.clone();
         (choice.unroll, choice.executions) = (unroll, executions);
         let code = Code::of_jit_with(program, profile, &choice)
             .filter(|code| code.words() as usize <= profile.code_store)?;
-        Some((judged.cycles(file, &code)?, choice))
+        Some((sample.cycles(file, &code)?, choice))
     };
     // One packet says much about loops, and nothing about which path is usual.
     let is_telling = |count: u64| traffic.is_some() || count > 1;
     let telling = |counts: Vec<u64>| {
         Vec::from_iter(counts.into_iter().map(|count| if is_telling(count) { count } else { 0 }))
     };
-    let measured = judged.executions(file, program, profile).map(telling);
+    let measured = sample.executions(file, program, profile).map(telling);
     let fastest = choices(std::slice::from_ref(program), measured)
         .filter_map(measure)
         .min_by_key(|&(cycles, _)| cycles);

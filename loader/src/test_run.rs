@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
+use std::time::Duration;
 
 use aya::maps::perf::{PerfEvent, PerfEventArray, PerfEventArrayBuffer};
 use aya::maps::{Map as AyaMap, MapData, RingBuf};
@@ -35,6 +36,7 @@ pub struct TestRun {
     event_buffers: Vec<(MapId, PerfEventArrayBuffer<MapData>)>,
     rings: Vec<(MapId, RingBuf<MapData>)>,
     output: Vec<u8>,
+    duration: Duration,
 }
 
 /// What became of one packet.
@@ -98,6 +100,7 @@ impl TestRun {
             event_buffers,
             rings,
             output: Vec::new(),
+            duration: Duration::ZERO,
         })
     }
 
@@ -124,10 +127,11 @@ impl TestRun {
         if self.output.is_empty() {
             self.output = vec![0; OUTPUT_BYTES];
         }
-        let (result, length) =
+        let (result, length, duration) =
             on_cpu(self.cpu, || sys::test_run(self.instance.fd.as_fd(), packet, &mut self.output)).map_err(
                 |cause| Error::system(format_args!("run a packet of {} bytes", packet.len()), cause),
             )?;
+        self.duration = duration;
         let mut events = Vec::new();
         for (id, buffer) in &mut self.event_buffers {
             buffer.for_each(|event| {
@@ -147,6 +151,11 @@ impl TestRun {
             packet: self.output[..length].to_vec(),
             events,
         })
+    }
+
+    /// How long the kernel took over the latest packet, with its reading of the clock.
+    pub fn duration(&self) -> Duration {
+        self.duration
     }
 
     /// Stores the entries of `maps`, which must have been made from the program's definitions.

@@ -88,7 +88,7 @@ impl Features {
     };
 
     /// What `opt` fixes without `--port`.
-    pub const MENDABLE: Self = Self {
+    pub const FIXABLE: Self = Self {
         cpu_v4: true,
         any_arithmetic: true,
         store_immediate: true,
@@ -107,7 +107,7 @@ impl Features {
         variable_tc_verdict: true,
         pointers_as_numbers: true,
         long_idioms: true,
-        ..Self::MENDABLE
+        ..Self::FIXABLE
     };
 
     /// What the interpreter runs.

@@ -17,7 +17,7 @@ pub fn roomy_profile() -> Profile {
 }
 
 /// A generated case that `opt` fixes, and whether that takes `--port`, as every fourth does for its `.rodata`.
-pub fn mendable(seed: u64, statements: usize) -> (Case, bool) {
+pub fn fixable(seed: u64, statements: usize) -> (Case, bool) {
     let port = seed % 4 == 3;
     (
         generate(
@@ -27,7 +27,7 @@ pub fn mendable(seed: u64, statements: usize) -> (Case, bool) {
                 rodata: port,
                 variable_map_offsets: true,
                 long_idioms: !port,
-                ..Features::MENDABLE
+                ..Features::FIXABLE
             },
         ),
         port,

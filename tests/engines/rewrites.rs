@@ -6,7 +6,7 @@ mod split;
 use xdpfit_offload::rewrite::{Options, Pass, Rewritten, optimize};
 use xdpfit_offload::{Guide, Rule};
 use xdpfit_testkit::differential::{drawn_speed, reference};
-use xdpfit_testkit::rewritten::{check, compare, mendable, rewrite, roomy_profile, with_program};
+use xdpfit_testkit::rewritten::{check, compare, fixable, rewrite, roomy_profile, with_program};
 use xdpfit_testkit::{Case, Features, corpus, filetest, nfp_ref, root, skip};
 use xdpfit_world::Room;
 
@@ -63,7 +63,7 @@ fn the_corpus_is_fixed_and_fits() {
 #[test]
 fn generated_programs_are_fixed() {
     let rewrite = |seed| {
-        let (label, (case, port)) = (format!("seed {seed}"), mendable(seed, Features::MENDABLE.statements));
+        let (label, (case, port)) = (format!("seed {seed}"), fixable(seed, Features::FIXABLE.statements));
         let result = fixed(&label, &case, port);
         (label, case, result)
     };
@@ -76,7 +76,7 @@ fn generated_programs_are_fixed() {
 #[test]
 fn unrolled_loops_and_any_layout_keep_the_behaviour() {
     for seed in 100..130 {
-        let (case, mut options) = (mendable(seed, Features::MENDABLE.statements).0, Options::default());
+        let (case, mut options) = (fixable(seed, Features::FIXABLE.statements).0, Options::default());
         let (unroll, executions) = drawn_speed(seed, &case.program);
         (options.unroll, options.executions) = (unroll, [(case.program.name.clone(), executions)].into());
         let optimized = optimize(std::slice::from_ref(&case.program), &roomy_profile(), &options).unwrap();

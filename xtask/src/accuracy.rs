@@ -60,7 +60,7 @@ pub(crate) fn measure(args: Args) -> Result<()> {
         // Fewer of these, since some crash the kernel, and each of those costs a boot.
         scores.push((
             "Generated, with blockers",
-            score_generated(seeds(args.generated / 4), Features { statements: 4, ..Features::MENDABLE })?,
+            score_generated(seeds(args.generated / 4), Features { statements: 4, ..Features::FIXABLE })?,
         ));
     } else {
         scores.push(("files", score_files(&args.files)?));

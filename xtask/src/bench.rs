@@ -4,6 +4,8 @@ mod apply;
 mod chart;
 mod code;
 mod opt;
+mod rates;
+mod split;
 mod tool;
 mod zext;
 
@@ -39,6 +41,12 @@ enum Part {
     Simulator,
     /// What `xdpfit opt` saves, by the real driver's count, and the time that it takes
     Opt,
+    /// The worst-case cycles and packet rates of the three codes
+    Rates,
+    /// What `--goal speed` spends and saves
+    Speed,
+    /// The host's time for each packet, before and after a split; this takes root
+    Split,
     /// The share of the words that are needless zero-extensions
     Zext,
     /// The time of `xdpfit apply`, for 100,000 prefixes and for one more; this takes root
@@ -55,6 +63,9 @@ pub(crate) fn measure(args: Args) -> Result<()> {
             Part::Compile => tool::against_bpftool()?,
             Part::Scaling => tool::scaling()?,
             Part::Opt => opt::against_originals()?,
+            Part::Rates => rates::of_corpus()?,
+            Part::Speed => rates::goal_speed()?,
+            Part::Split => split::host_time()?,
             Part::Zext => zext::share_of_code()?,
             Part::Simulator => tool::simulator()?,
             Part::Apply => apply::prefixes()?,

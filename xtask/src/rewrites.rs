@@ -6,7 +6,7 @@ use std::fs;
 use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use xdpfit_offload::rewrite::Rewritten;
-use xdpfit_testkit::rewritten::{check, mendable, with_program};
+use xdpfit_testkit::rewritten::{check, fixable, with_program};
 use xdpfit_testkit::{Case, Features, nfp_ref, root, shrink, skip};
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub(crate) struct Args {
     #[arg(long, default_value_t = 0)]
     first: u64,
     /// About how many statements each has
-    #[arg(long, default_value_t = Features::MENDABLE.statements)]
+    #[arg(long, default_value_t = Features::FIXABLE.statements)]
     statements: usize,
     /// How many of the results also go through the real driver, and its image through the simulator
     #[arg(long, default_value_t = 500)]
@@ -33,7 +33,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     let folder = root().join("target/rewrites");
     fs::create_dir_all(&folder)?;
     let attempt = |seed| {
-        let (case, port) = mendable(seed, args.statements);
+        let (case, port) = fixable(seed, args.statements);
         let result = check(&case, port);
         if let Err(error) = &result {
             println!("seed {seed}: {error}");
@@ -47,7 +47,7 @@ pub(crate) fn run(args: Args) -> Result<()> {
     };
     let results: Vec<_> =
         (args.first..args.first + args.programs).into_par_iter().map(attempt).collect::<Result<_>>()?;
-    let (mended, left): (Vec<_>, Vec<_>) =
+    let (fixed, left): (Vec<_>, Vec<_>) =
         results.into_iter().flatten().partition(|(_, _, result)| result.after.works());
 
     let mut seeds_by_code = BTreeMap::<&str, Vec<u64>>::new();
@@ -57,13 +57,13 @@ pub(crate) fn run(args: Args) -> Result<()> {
         fs::write(folder.join(format!("{seed}.{code}.bpf")), case.to_string())?;
     }
     let (agreed, worked) =
-        (mended.len() + left.len(), mended.iter().filter(|(_, _, result)| result.before.works()).count());
+        (fixed.len() + left.len(), fixed.iter().filter(|(_, _, result)| result.before.works()).count());
     println!("{agreed} of {} results agree with their input in the kernel", args.programs);
-    println!("{worked} inputs work on the card, and {} results do", mended.len());
+    println!("{worked} inputs work on the card, and {} results do", fixed.len());
     for (code, seeds) in seeds_by_code {
         println!("{code} is left in {}, such as seed {}", seeds.len(), seeds[0]);
     }
-    let comparable = mended.into_iter().filter(|(_, case, _)| !case.has_ragged_key());
+    let comparable = fixed.into_iter().filter(|(_, case, _)| !case.has_ragged_key());
     let wrong_images = check_images(&Vec::from_iter(comparable.take(args.images)));
     ensure!(agreed as u64 == args.programs && wrong_images == 0, "the failures are in {}", folder.display());
     Ok(())

@@ -8,7 +8,7 @@ fn generated_programs_get_the_real_verdict_and_size_and_no_wrong_code_goes_unrep
     if skip::without_nfp_ref() {
         return;
     }
-    let with_blockers = Features { statements: 4, ..Features::MENDABLE };
+    let with_blockers = Features { statements: 4, ..Features::FIXABLE };
     let cases = Vec::from_iter(
         (0..120).map(|seed| generate(seed, if seed < 80 { Features::DRIVER } else { with_blockers })),
     );

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::Duration;
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_func_info, bpf_prog_type};
 
@@ -68,8 +69,12 @@ pub(crate) fn load_btf(btf: &[u8]) -> io::Result<OwnedFd> {
     }
 }
 
-/// Runs a program once on `packet`. Returns its result, and how much of `output` the new packet fills.
-pub(crate) fn test_run(program: BorrowedFd, packet: &[u8], output: &mut [u8]) -> io::Result<(u32, usize)> {
+/// Runs a program once on `packet`. Returns its result, how much of `output` the new packet fills, and its time.
+pub(crate) fn test_run(
+    program: BorrowedFd,
+    packet: &[u8],
+    output: &mut [u8],
+) -> io::Result<(u32, usize, Duration)> {
     // The kernel reads a size of 0 as "no limit".
     assert!(!output.is_empty());
     let fill = |attr: &mut bpf_attr| {
@@ -80,6 +85,12 @@ pub(crate) fn test_run(program: BorrowedFd, packet: &[u8], output: &mut [u8]) ->
     // SAFETY: each pointer comes with its buffer's length; the union holds only integers.
     unsafe {
         let (result, attr) = bpf(bpf_cmd::BPF_PROG_TEST_RUN, fill);
-        result.map(|_| (attr.test.retval, attr.test.data_size_out as usize))
+        result.map(|_| {
+            (
+                attr.test.retval,
+                attr.test.data_size_out as usize,
+                Duration::from_nanos(attr.test.duration.into()),
+            )
+        })
     }
 }

@@ -198,7 +198,8 @@ impl Search<'_> {
         for pass in Pass::uncertain().filter(|&pass| may_matter(pass, self.view.program, before)) {
             let (plan, allowance) =
                 self.best.as_ref().map_or((Plan::USUAL, BUDGET_WITHOUT_RESULT), |best| (best.plan, BUDGET));
-            if self.spent >= allowance || (self.terms.goal == Goal::Fixed && self.fits()) {
+            let is_spent = self.spent >= allowance || self.cost_of_compiling() > BUDGET_WITHOUT_RESULT;
+            if is_spent || (self.terms.goal == Goal::Fixed && self.fits()) {
                 break;
             }
             if !self.terms.options.without.contains(&pass) {
@@ -206,6 +207,10 @@ impl Search<'_> {
             }
         }
         self.best
+    }
+
+    fn cost_of_compiling(&self) -> usize {
+        STEPS_PER_SLOT * self.view.program.code.len()
     }
 
     fn fits(&self) -> bool {
@@ -227,7 +232,7 @@ impl Search<'_> {
 
     /// Makes one candidate, adds its faults, and describes its fate.
     fn round(&mut self, plan: Plan, faults: &mut Faults) -> Result<String, String> {
-        self.spent += STEPS_PER_SLOT * self.view.program.code.len();
+        self.spent += self.cost_of_compiling();
         let pipeline =
             Pipeline { input: self.view, porting: self.terms.porting, plan, faults, observer: None };
         let emitted = pipeline.compile().map_err(|stuck| format!("gave up: {stuck}"))?;

@@ -14,6 +14,9 @@ use crate::compile::outlasts_jit;
 use crate::opt::{self, Preview};
 use crate::rate::Code;
 
+/// A longer program takes too long to compile or to split on the chance that it helps.
+const MAX_SLOTS: usize = 8192;
+
 #[derive(Default, Serialize)]
 pub(super) struct WaysIn {
     way_in: Option<Rewrite>,
@@ -75,7 +78,8 @@ pub(super) fn find(
     let previews = previews.unwrap_or_else(|| vec![Preview::default(); checked.len()]);
 
     let is_stuck = |(checked, preview): (&Checked, &Preview)| {
-        !checked.assessment.offloadable() && checked.assessment.refusal.is_none() && preview.way_in.is_none()
+        let is_refused_by_driver = !checked.assessment.offloadable() && checked.assessment.refusal.is_none();
+        is_refused_by_driver && preview.way_in.is_none() && checked.program.code.len() <= MAX_SLOTS
     };
     let splits = match is_worth_trying && checked.iter().zip(&previews).any(is_stuck) {
         true => splits(object, options, sample)?,
@@ -94,6 +98,7 @@ pub(super) fn find(
 fn jit_words(checked: &Checked, profile: &Profile) -> Option<u32> {
     let Checked { program, assessment, .. } = checked;
     if checked.passes()
+        || program.code.len() > MAX_SLOTS
         || assessment.refusal.is_some()
         || checked.findings().any(|finding| outlasts_jit(finding.rule))
     {

@@ -86,7 +86,8 @@ impl<'a> UserLines<'a> {
     }
 
     fn only_call_of(&self, slot: Slot) -> Option<Slot> {
-        let call = Insn::Call { target: self.program.function_at(slot).slots.start };
+        let target = Some(self.program.function_at(slot).slots.start).filter(|&start| start != Slot(0))?;
+        let call = Insn::Call { target };
         let mut calls = self.program.code.iter().filter(|&(_, insn)| insn == call);
         calls.next().filter(|_| calls.next().is_none()).map(|(slot, _)| slot)
     }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 use xdpfit_bpf::{Insn, Program, Width};
 use xdpfit_nfp::Profile;
-use xdpfit_nfp_jit::{Options, ZeroExtension, compile};
+use xdpfit_nfp_jit::{Error, Options, ZeroExtension, compile};
 use xdpfit_offload::{Assessment, Effect, Rule};
 use xdpfit_verifier_sim::{marks, verify};
 
@@ -108,12 +108,17 @@ impl Compiled {
         caveats.extend(
             optimized.as_ref().err().map(|error| format!("xdpfit's compiler gives no size ({error})")),
         );
+        // What is too long to address with the passes is so without them.
+        let is_hopeless = matches!(optimized, Err(Error::Unaddressable { .. }));
+        let unoptimized = |choice| {
+            (!is_hopeless).then(|| words(&Options::unoptimized().with_zero_extension(choice)).ok())?
+        };
         let definitions = program.code.iter().filter(|&(slot, _)| facts.is_narrow_definition(slot));
         Self {
             zext_possible: Some(definitions.count() as u32),
             zext_kept: Some(marks(program, &facts).iter().len() as u32),
-            nfp_insns_zext_all: words(&Options::unoptimized().with_zero_extension(ZeroExtension::All)).ok(),
-            nfp_insns_zext_marked: words(&Options::unoptimized()).ok(),
+            nfp_insns_zext_all: unoptimized(ZeroExtension::All),
+            nfp_insns_zext_marked: unoptimized(ZeroExtension::Marked),
             nfp_insns: optimized.ok(),
         }
     }

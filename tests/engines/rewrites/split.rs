@@ -5,7 +5,7 @@ use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::Options;
 use xdpfit_offload::split::{Split, is_hand_over, on_card, split};
 use xdpfit_testkit::differential::reference;
-use xdpfit_testkit::rewritten::{mendable, rewrite, with_program};
+use xdpfit_testkit::rewritten::{fixable, rewrite, with_program};
 use xdpfit_testkit::{Case, Fate};
 use xdpfit_world::{ProgramKind, Verdict};
 
@@ -40,7 +40,7 @@ fn assert_same(label: &str, case: &Case, found: &[Fate]) {
 fn generated_programs_are_split_and_no_packet_poses_as_a_hand_over() {
     let (mut splits, mut hand_overs) = (0, 0);
     for seed in 0..20 {
-        let (mut case, port) = mendable(seed, 40);
+        let (mut case, port) = fixable(seed, 40);
         let (mut options, mut profile) = (Options::default(), Profile::default());
         let whole = rewrite(&case, port).unwrap().after.size.unwrap().words as usize;
         (options.port, profile.code_store) = (port, whole * 3 / 4);

@@ -1,4 +1,4 @@
-//! The verifier against its judges: two kernels for verdicts, and the interpreter for facts and marks.
+//! The verifier against its references: two kernels for verdicts, and the interpreter for facts and marks.
 
 mod advice;
 mod cases;

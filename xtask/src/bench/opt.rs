@@ -22,7 +22,7 @@ pub(super) fn against_originals() -> Result<()> {
             .arg(output)
             .args(entry.is_refused.then_some("--port"));
         let start = Instant::now();
-        ensure!(command.stdout(Stdio::null()).status()?.success(), "{} was not mended", entry.label());
+        ensure!(command.stdout(Stdio::null()).status()?.success(), "{} was not fixed", entry.label());
         times.push(start.elapsed().as_millis());
     }
 
