@@ -38,7 +38,6 @@ impl<'a> Inheritance<'a> {
         provided: &BTreeMap<MapId, Map>,
     ) -> Self {
         let used = request.program.reachable_maps();
-        let outline = |def: &MapDef| (def.kind, def.key_size, def.value_size, def.flags);
         let inherit = |id, def: &MapDef, old: &'a Attachment| {
             let record = old.record().filter(|record| {
                 record.notes.get(LoadRequest::LAYOUT) == request.notes.get(LoadRequest::LAYOUT)
@@ -46,7 +45,7 @@ impl<'a> Inheritance<'a> {
             // A definition may leave the capacity to the loader.
             let has_capacity = |map: &LiveMap| def.max_entries == 0 || def.max_entries == map.def.max_entries;
             let map =
-                old.map(&def.name).filter(|map| outline(map.def) == outline(def) && has_capacity(map))?;
+                old.map(&def.name).filter(|map| is_laid_out_alike(map.def, def) && has_capacity(map))?;
             let belongs_on_card =
                 home != Home::Host && used.contains(&id) && def.kind.on_card() != OnCard::OnHost;
             let is_shared = map.map.is_on_card == belongs_on_card;
@@ -101,6 +100,53 @@ impl<'a> Inheritance<'a> {
         }
         Ok(instance)
     }
+
+    /// Notes what the request's entries will replace in the maps that the old program is still using.
+    pub(crate) fn prepare_rollback(&self, request: &LoadRequest) -> Result<Rollback, Error> {
+        let mut rollback = Rollback(Vec::new());
+        for Inherited { map, .. } in self.maps.iter().filter(|inherited| inherited.is_shared) {
+            let Some(entries) = request.contents.and_then(|contents| contents.get(&map.def.name)) else {
+                continue;
+            };
+            let mut old = BTreeMap::from_iter(entries.iter().map(|entry| (entry.key.clone(), None)));
+            for entry in map.entries()? {
+                old.entry(entry.key).and_modify(|value| *value = Some(entry.value));
+            }
+            let handle = map.map.try_clone().map_err(|cause| Error::system("open a map", cause))?;
+            rollback.0.push((handle, old));
+        }
+        Ok(rollback)
+    }
+}
+
+/// For each key, the value that it had, if any.
+type OldValues = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+
+/// Puts the old entries back when it is dropped, unless it is cancelled.
+pub(crate) struct Rollback(Vec<(Map, OldValues)>);
+
+impl Rollback {
+    pub(crate) fn cancel(mut self) {
+        self.0.clear();
+    }
+}
+
+impl Drop for Rollback {
+    fn drop(&mut self) {
+        for (map, old) in &self.0 {
+            for (key, value) in old {
+                // The error that led here is the one to report.
+                let _ = value.as_ref().map_or_else(|| map.remove_all(key), |value| map.set(key, value));
+            }
+        }
+    }
+}
+
+/// The fields count where both have types, since the same bytes would mean something else.
+fn is_laid_out_alike(old: &MapDef, new: &MapDef) -> bool {
+    let outline = |def: &MapDef| (def.kind, def.key_size, def.value_size, def.flags);
+    let types = [old.key_type().zip(new.key_type()), old.value_type().zip(new.value_type())];
+    outline(old) == outline(new) && types.into_iter().flatten().all(|(old, new)| old.shape == new.shape)
 }
 
 /// The maps that went with the replaced programs though they had entries, each with how many. A map that the new

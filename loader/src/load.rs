@@ -142,10 +142,12 @@ pub fn load(interface: &Interface, request: &LoadRequest) -> Result<Loaded, Erro
     let record = record(&program.name, request, since);
     let attachment = created.mark(record, request.mode, request.all_maps)?;
     request.image.map_or(Ok(()), |image| attachment.require_code(image))?;
+    let rollback = inheritance.prepare_rollback(request)?;
     fill(&attachment, request)?;
     pins::pin_program_arrays(&attachment, program)?;
     let kept_maps = if kept_state { Vec::new() } else { inheritance.names() };
     let mut loaded = attach(interface, replaced, attachment, request.mode)?;
+    rollback.cancel();
     if !kept_state {
         loaded.discarded = inherit::discarded(interface, &loaded, &kept_maps);
     }

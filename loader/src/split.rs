@@ -82,10 +82,12 @@ pub(crate) fn load(
     let card_half = Created::of(on_card, request.program).mark(card_record, Some(Mode::Offload), true)?;
     let host_half = Created::of(on_host, host_half).mark(host_record, None, true)?;
     request.image.map_or(Ok(()), |image| card_half.require_code(image))?;
+    let rollbacks = [for_card.prepare_rollback(request)?, for_host.prepare_rollback(request)?];
     load::fill(&card_half, request)?;
 
     let kept_maps = [for_card.names(), for_host.names()].concat();
     let mut loaded = attach_both(interface, replaced, card_half, host_half)?;
+    rollbacks.into_iter().for_each(inherit::Rollback::cancel);
     loaded.discarded = inherit::discarded(interface, &loaded, &kept_maps);
     let unpinned = request.program.maps.iter().filter(|def| def.pinned).map(|def| def.name.clone()).collect();
     Ok(Loaded { kept_maps, unpinned, ..loaded })

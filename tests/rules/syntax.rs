@@ -36,7 +36,7 @@ fn lists_load_as_they_are_published() {
         ),
         (
             "create a hash:net family inet hashsize 1024 comment\nadd a 10.0.0.0/8 comment \"no nomatch\"\n\
-             add a 10.128.0.0/9 nomatch\nadd a 10.255.0.0/16 timeout 5\n",
+             add a 10.128.0.0/9 comment \"x;y\" nomatch\nadd a 10.255.0.0/16 timeout 5\n",
             &["10.0.0.0/9", "10.255.0.0/16"],
         ),
         ("create b hash:ip family inet netmask 24\nadd b 192.0.2.0\n", &["192.0.2.0/24"]),

@@ -178,8 +178,10 @@ struct TableChange {
 impl TableChange {
     fn plan(table: Table, old: Option<(&Rows, &Map)>, wanted: &Rows, in_force: Side) -> Self {
         let staged = old.map(|(now, map)| (now, now.staged(wanted, in_force), map.capacity()));
-        let (empty, staged) =
-            (Rows::new(table), staged.filter(|(_, staged, capacity)| staged.len() <= *capacity));
+        let (empty, staged) = (
+            Rows::new(table),
+            staged.filter(|(_, staged, capacity)| staged.len().max(wanted.len()) <= *capacity),
+        );
         let (now, between) = staged.as_ref().map_or((&empty, wanted), |(now, staged, _)| (now, staged));
         Self {
             is_shared: staged.is_some(),

@@ -30,11 +30,7 @@ pub(super) fn read(text: &str, count: &mut usize) -> Result<Vec<AddressRange>, (
     for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
         // A byte-order mark is where another file began, even if the one before did not end its last line.
         for part in line.split(BYTE_ORDER_MARK).map(str::trim) {
-            let entry = if part.starts_with('{') {
-                part
-            } else {
-                part.split(['#', ';']).next().unwrap_or(part).trim()
-            };
+            let entry = without_comment(part);
             if !entry.is_empty() {
                 *count += 1;
                 check_count(*count)
@@ -45,6 +41,16 @@ pub(super) fn read(text: &str, count: &mut usize) -> Result<Vec<AddressRange>, (
     }
     list.plain.extend(list.sets.into_values().flat_map(IpSet::members));
     Ok(list.plain)
+}
+
+/// What stands in quotes, as in JSON or in the comment of an `ipset` entry, starts no comment.
+fn without_comment(line: &str) -> &str {
+    let mut is_quoted = false;
+    let starts_comment = |c| {
+        is_quoted ^= c == '"';
+        !is_quoted && matches!(c, '#' | ';')
+    };
+    line[..line.find(starts_comment).unwrap_or(line.len())].trim()
 }
 
 #[derive(Default)]

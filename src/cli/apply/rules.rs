@@ -112,7 +112,7 @@ pub(super) fn warn_of_slowdown(applied: &Applied, policy: &Policy, interface: &I
         && after < before / 2.0
     {
         let cause = if policy.has_signature() {
-            "a signature is searched for byte by byte"
+            "a signature is searched for through the whole packet"
         } else {
             "each field costs lookups"
         };

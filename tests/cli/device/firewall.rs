@@ -66,6 +66,18 @@ fn the_listing_is_a_file_with_the_same_rules() {
 }
 
 #[test]
+fn a_table_that_has_room_for_one_side_of_the_new_rules_but_not_for_both_is_replaced() {
+    let Some(bed) = Bed::new() else { return };
+    let rule = |fields: &str| format!("[[rule]]\naction = 'drop'\n{fields}\n");
+    bed.folder.file("old.toml", format!("version = 2\n{}", rule("protocol = 'icmp'")));
+    let new = [rule("tos = 4"), rule("tcp_flags = 'syn'\nports = 80")].concat();
+    bed.folder.file("new.toml", format!("version = 2\n{new}"));
+    bed.xdpfit("load --rules old.toml").succeeds();
+    bed.xdpfit("apply new.toml").succeeds();
+    assert_eq!(bed.xdpfit("apply new.toml --format json").json()["entries_sent"], 0);
+}
+
+#[test]
 fn one_more_prefix_sends_only_its_own_entries() {
     let Some(bed) = Bed::new() else { return };
     let mut random = fastrand::Rng::with_seed(2);

@@ -249,6 +249,13 @@ fn maps_are_filled_first_and_kept_on_request() {
     };
     bed.xdpfit("load small.bpf --maps entries.json").succeeds();
     assert_eq!(entries(), [1, 1]);
+    // The second map overflows once the first has been written, and the old program keeps what it had.
+    let new_keys = Vec::from_iter((1..=8).map(|key| serde_json::json!({"key": key, "value": 1})));
+    let too_many =
+        serde_json::json!({"a_name_longer_than_the_kernel_keeps": [new_keys[0]], "sized": new_keys});
+    bed.folder.file("more.json", too_many.to_string());
+    bed.xdpfit("load small.bpf --keep-maps --maps more.json").says(2, &["`sized`"]);
+    assert_eq!(entries(), [1, 1]);
     bed.xdpfit("load large.bpf --keep-maps").says(0, &["discarded 1 entry of the old program: 1 of `sized`"]);
     assert_eq!(entries(), [1, 0]);
     bed.xdpfit("load large.bpf").says(0, &["1 of `a_name_longer_than_the_kernel_keeps`", "--keep-maps"]);
