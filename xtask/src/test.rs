@@ -1,8 +1,8 @@
 //! `cargo xtask test`: everything that CI checks.
 
-use std::env;
 use std::path::Path;
 use std::process::Command;
+use std::{env, thread};
 
 use anyhow::Result;
 use xdpfit_testkit::skip;
@@ -15,10 +15,14 @@ const PYTHON_FILES: [&str; 3] = [NFP_REF, "testkit/c_programs.py", "xtask/paper_
 
 pub(crate) fn everything() -> Result<()> {
     setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
-    lint()?;
+    thread::scope(|scope| {
+        // Built here, once, rather than by whichever tests happen to start first. Much of it leaves a core idle.
+        let machines = scope.spawn(|| run(setup::as_root(NFP_REF).arg("prepare")));
+        lint()?;
+        run(Command::new("cargo").args(["test", "--workspace", "--locked", "--no-run"]))?;
+        machines.join().expect("running a command does not panic")
+    })?;
 
-    // Built here, once, rather than by whichever tests happen to start first.
-    run(setup::as_root(NFP_REF).arg("prepare"))?;
     let mut tests = Command::new("cargo");
     tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
     tests.env("XDPFIT_TEST_ALL", "1").env("PATH", format!("{}:/usr/sbin:/sbin", env::var("PATH")?));
