@@ -82,13 +82,18 @@ pub fn check_programs(programs: Vec<Program>, options: &Options) -> Vec<Checked>
     programs
         .into_iter()
         .zip(assessments)
-        .map(|(program, assessment)| Checked::new(program, assessment))
+        .map(|(program, assessment)| Checked::new(program, assessment, &options.profile))
         .collect()
 }
 
 impl Checked {
-    pub(crate) fn new(program: Program, assessment: Assessment) -> Self {
+    pub(crate) fn new(program: Program, assessment: Assessment, profile: &Profile) -> Self {
         let mut surprises = surprises(&program);
+        if assessment.refusal.is_none() {
+            let mut resizes = xdpfit_offload::equivalence::failing_resizes(&program, profile);
+            resizes.retain(|new| surprises.iter().all(|old| (old.rule, old.slot) != (new.rule, new.slot)));
+            surprises.append(&mut resizes);
+        }
         // A refusal says these things itself.
         let is_repeated = |rule| matches!(rule, Rule::NewerKernelRefuses | Rule::Unoptimized);
         surprises.retain(|finding| assessment.refusal.is_none() || !is_repeated(finding.rule));

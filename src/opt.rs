@@ -100,7 +100,7 @@ pub enum Error {
 /// tail callees or cannot be fixed exactly themselves.
 pub fn optimize(file: &ObjectFile, options: &Options) -> Result<Outcome, Error> {
     let job = Job::new(file, options)?;
-    if options.split && job.programs.iter().any(split::needs_host) {
+    if options.split && job.programs.iter().any(|program| split::needs_host(program, &options.profile)) {
         return job.run(options.alone || job.shares_maps()?, true);
     }
     let works = |outcome: &Outcome| outcome.optimized.programs.iter().all(|result| result.after.works());
@@ -137,17 +137,17 @@ pub(crate) fn preview_from(
 }
 
 /// The mildest command that would split programs of `file`, and where each selected one would hand over.
-pub fn preview_split(
+pub(crate) fn preview_split(
     file: &ObjectFile,
     options: &Options,
-) -> Result<Option<(&'static str, Vec<Vec<HandOver>>)>, Error> {
-    let job = Job::new(file, options)?;
-    let mut rewrite_options = job.rewrite_options(false)?;
+) -> Option<(&'static str, Vec<Vec<HandOver>>)> {
+    let job = Job::new(file, options).ok()?;
+    let mut rewrite_options = job.rewrite_options(false).ok()?;
     let commands = [("xdpfit opt --split", false), ("xdpfit opt --split --port --approximate", true)];
-    Ok(commands.into_iter().find_map(|(command, is_ported)| {
+    commands.into_iter().find_map(|(command, is_ported)| {
         (rewrite_options.port, rewrite_options.approximate) = (is_ported, is_ported);
         Some((command, split::hand_overs(&job.programs, &options.profile, &rewrite_options)?))
-    }))
+    })
 }
 
 /// The selected programs of `file` with `settings` made, and the rewriter's options with those that name no variable.

@@ -24,6 +24,8 @@ pub use self::fields::{Difference, differences};
 
 const SOURCE_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const DESTINATION_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
+/// Its offset in a frame without tags.
+const IPV6_NEXT_HEADER: usize = 20;
 const VLAN_TAG_BYTES: usize = 4;
 
 /// Why a line is not a packet.
@@ -98,11 +100,18 @@ fn frame(protocol: &str, ends: [&str; 2], settings: &mut Settings) -> Result<Vec
             }
         }
         "ip" => {
-            let ip = ip(ethernet, [address(ends[0])?, address(ends[1])?], settings)?;
+            let addresses = [address(ends[0])?, address(ends[1])?];
+            let ip = ip(ethernet, addresses, settings)?;
             let number = settings
                 .number("proto")?
                 .ok_or_else(|| error("`ip` needs a protocol, such as `proto=47`"))?;
-            write_with_payload!(ip, IpNumber(number))
+            if addresses[0].is_ipv4() {
+                write_with_payload!(ip, IpNumber(number));
+            } else {
+                // The builder would look for an extension header of its own, if that is what the number means.
+                write_with_payload!(ip, IpNumber::IPV6_NO_NEXT_HEADER);
+                frame[IPV6_NEXT_HEADER] = number;
+            }
         }
         "arp" => ethernet.arp(arp_request(source_mac, ends)?).write(&mut frame).map_err(error)?,
         _ => return Err(error(format_args!("`{protocol}` is not one of tcp, udp, icmp, ip, arp and hex"))),

@@ -136,7 +136,7 @@ rules! {
     }
     Surprise {
         "W0102" Redirect "the verdict `XDP_REDIRECT`",
-        "W0103" GrowTail "a `bpf_xdp_adjust_tail` that does not shrink the packet",
+        "W0103" Resize "a change of the packet's length that the card cannot make",
         "W0104" NewerKernelRefuses "a pointer before the start of its object, which newer kernels refuse",
         "W0105" UnknownSection "a section that libbpf does not know",
         "W0106" PinnedMap "a map that is pinned by its name",
@@ -168,6 +168,13 @@ pub struct Finding {
     pub map: Option<MapId>,
     /// What is wrong here, with the particulars. Names in it come from the object, and may hold anything.
     pub message: String,
+}
+
+impl Finding {
+    /// A finding at an instruction.
+    pub fn at(slot: Slot, rule: Rule, message: String) -> Self {
+        Self { rule, slot: Some(slot), map: None, message }
+    }
 }
 
 impl fmt::Display for Finding {

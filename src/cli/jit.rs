@@ -253,7 +253,7 @@ impl Args {
         }
         if let Some(output) = self.embed.as_ref().filter(|_| status == Status::Success) {
             let embedded = compile::embed(&file, &carriers).map_err(|error| failure(path, error))?;
-            output::rewrite_file(output, embedded.bytes(), path)?;
+            output::write_file(output, embedded.bytes())?;
             programs.iter().for_each(|program| embed::warn_of_obstacles(program, profile));
             embed::note_untried();
         }

@@ -86,6 +86,13 @@ fn standard_output_as_a_file_is_appended_to() {
         let text = fs::read_to_string(log).unwrap();
         assert!(text.starts_with("earlier\n") && text.contains("port80_count"), "{line}: {text}");
     }
+    for line in ["opt a.o -o /dev/stdout", "opt a.o -o named.o"] {
+        let stdout = if line.ends_with("stdout") { "log" } else { "report" };
+        Finished::of(command_in(&scratch, line).stdout(File::create(scratch.path(stdout)).unwrap()))
+            .with_status(0);
+    }
+    assert_eq!(read(&scratch.path("log")), read(&scratch.path("named.o")));
+    Finished::of(&mut command_in(&scratch, "jit a.o --embed a.o")).fails(2, "a.o");
     Finished::of(command_in(&scratch, "opt a.o -o /dev/stdout").stdout(appending("a.o")))
         .fails(2, "its source, a.o");
 }

@@ -8,8 +8,6 @@ use super::{Finding, Findings, Rule};
 use crate::flow::Flow;
 
 const XDP_REDIRECT: i32 = 4;
-/// A change of length with wider bounds than this says nothing of the author's intent.
-const LONGEST_PACKET: i32 = 0xffff;
 /// Keeping every verdict apart can multiply the paths. What was seen until then still holds.
 const STEP_LIMIT: u32 = 250_000;
 
@@ -84,10 +82,9 @@ fn check_tail_move(slot: Slot, delta: &Scalar, findings: &mut Findings) {
     let message = match delta.low_signed().into_inner() {
         (0, 0) => "on the card this call always fails, since it does not shrink the packet",
         (0.., _) => "on the card this call always fails, since a packet cannot grow at its end",
-        (_, 1..=LONGEST_PACKET) => "on the card this call fails when it would grow the packet",
         _ => return,
     };
-    findings.at(slot, Rule::GrowTail, message);
+    findings.at(slot, Rule::Resize, message);
 }
 
 /// A move of `XDP_REDIRECT` whose result is copied on to the verdict. Its line says more than the exit's.

@@ -67,6 +67,16 @@ pub(super) struct Cut {
     pub(super) on_card: BTreeMap<Block, (usize, bool)>,
 }
 
+/// What a cut does for the host, on the path where it does the most.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Gain {
+    Nothing,
+    /// The card does the greater part of the path, but that is less than it costs the host to resume.
+    GreaterPart,
+    /// The card does more than that, or gives some packets their verdict by what is in them.
+    LessWork,
+}
+
 /// The start of the function's own work.
 pub(super) fn start(whole: &Whole) -> Point {
     let is_parameter = |inst: &&Inst| matches!(inst.op, Op::Parameter(_));
@@ -159,9 +169,7 @@ impl Cut {
         self.on_card.iter().filter_map(latest_in).min().map(|(_, point)| point.max(start(whole)))
     }
 
-    /// Whether the host is left with less work: the card gives some packets their verdict by what is in them,
-    /// or does the greater part of some path, or more than it costs the host to resume.
-    pub(super) fn pays(&self, whole: &Whole) -> bool {
+    pub(super) fn gain(&self, whole: &Whole) -> Gain {
         let cost = |insts: &[Inst]| {
             insts.iter().map(|inst| if matches!(inst.op, Op::Call(..)) { CALL } else { 1 }).sum::<usize>()
         };
@@ -196,12 +204,16 @@ impl Cut {
         let decides = |(&block, &(_, runs_end)): (&Block, &(usize, bool))| {
             runs_end && done[block].1 && self.may_consume(whole, block)
         };
-        let saves = |Place { point, state, .. }: &Place| {
+        let gain_at = |Place { point, state, .. }: &Place| {
             let rest = cost(&whole.body[point.block].insts[point.index..]) + after(&left, point.block);
-            let (work, has_looked) = done[point.block];
-            has_looked && work > rest.min(RESUMING + state.carried.len())
+            match done[point.block] {
+                (work, true) if work > RESUMING + state.carried.len() => Gain::LessWork,
+                (work, true) if work > rest => Gain::GreaterPart,
+                _ => Gain::Nothing,
+            }
         };
-        self.places.is_empty() || self.on_card.iter().any(decides) || self.places.iter().any(saves)
+        let at_hand_overs = self.places.iter().map(gain_at).max();
+        at_hand_overs.filter(|_| !self.on_card.iter().any(decides)).unwrap_or(Gain::LessWork)
     }
 
     /// Whether the block may end with a verdict that keeps the packet from the host.

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use xdpfit_bpf::helper::Effect;
 use xdpfit_bpf::{Helper, Insn, MapDef, MapId, Program, ProgramKind, Slot};
+use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::{self as verifier, Kernel, verify};
 
-use super::cut::{self, Barriers, Cut, Reason};
+use super::cut::{self, Barriers, Cut, Gain, Reason};
 use super::whole::{Point, Whole};
 use super::{bounce, card, guards, host};
+use crate::equivalence::failing_resizes;
 use crate::faults::Faults;
 use crate::ir::{Area, Argument, Body, Inst, Op};
 use crate::lift::Verified;
@@ -33,13 +35,18 @@ pub(super) struct Splitter<'a> {
 
 pub(super) struct Halves {
     pub(super) cut: Cut,
+    pub(super) gain: Gain,
     pub(super) card: Body,
     /// None if the card does it all.
     pub(super) host: Option<Body>,
 }
 
 impl<'a> Splitter<'a> {
-    pub(super) fn new(input: &'a Verified<'a>, porting: &'a Porting) -> Result<Self, String> {
+    pub(super) fn new(
+        input: &'a Verified<'a>,
+        porting: &'a Porting,
+        profile: &Profile,
+    ) -> Result<Self, String> {
         if input.program.kind != ProgramKind::Xdp {
             return Err("only an XDP program can be split".to_owned());
         }
@@ -61,12 +68,8 @@ impl<'a> Splitter<'a> {
         splitter.bar_each("the card cannot tell the receive queue", |inst| {
             reading(&body, inst) == Some(Reading::Queue)
         });
-        for (slot, insn) in input.program.code.iter() {
-            if let Insn::CallHelper { helper } = insn
-                && needs_host(helper)
-            {
-                splitter.bar_instruction(slot, &format!("the card has no `{helper}`"));
-            }
+        for (slot, reason) in hosts_calls(input.program, profile) {
+            splitter.bar_instruction(slot, &reason);
         }
         Ok(splitter)
     }
@@ -113,7 +116,8 @@ impl<'a> Splitter<'a> {
     pub(super) fn halves(&self, headroom: u32) -> Result<Halves, String> {
         let cut = Cut::new(&self.whole, &self.barriers, &self.shunned, headroom)
             .ok_or("its host's half does not verify")?;
-        if !cut.pays(&self.whole) {
+        let gain = cut.gain(&self.whole);
+        if gain == Gain::Nothing {
             let reason = &cut.places[0].reason;
             let line = self
                 .program()
@@ -130,7 +134,7 @@ impl<'a> Splitter<'a> {
             ));
         }
         let host = (!cut.places.is_empty()).then(|| host::build(&self.whole, &cut, self.secret()));
-        Ok(Halves { card: card::build(&self.whole, &cut, self.secret()), host, cut })
+        Ok(Halves { card: card::build(&self.whole, &cut, self.secret()), host, cut, gain })
     }
 
     /// The host's half as bytecode. If that does not verify, the places that are to blame are shunned from now on.
@@ -196,8 +200,20 @@ impl<'a> Splitter<'a> {
     }
 }
 
+/// The calls that only the host can answer, each with the reason.
+pub(super) fn hosts_calls(program: &Program, profile: &Profile) -> Vec<(Slot, String)> {
+    let lacking = program.code.iter().filter_map(|(slot, insn)| match insn {
+        Insn::CallHelper { helper } if needs_host(helper) => {
+            Some((slot, format!("the card has no `{helper}`")))
+        }
+        _ => None,
+    });
+    let resizes = failing_resizes(program, profile).into_iter();
+    lacking.chain(resizes.filter_map(|finding| Some((finding.slot?, finding.message)))).collect()
+}
+
 /// Whether the card lacks the helper, and no port replaces it.
-pub(super) fn needs_host(helper: Helper) -> bool {
+fn needs_host(helper: Helper) -> bool {
     helper.card_feature().is_none()
         && matches!(helper.effect(), Effect::Redirects | Effect::ReadsKernel | Effect::Locks | Effect::Other)
 }

@@ -19,7 +19,7 @@ mod state;
 mod trial;
 mod whole;
 
-use xdpfit_bpf::{Insn, MapDef, MapId, MapKind, Program, SourceLine};
+use xdpfit_bpf::{MapDef, MapId, MapKind, Program, SourceLine};
 use xdpfit_driver_model::assess_together;
 use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::Kernel;
@@ -53,6 +53,8 @@ pub struct HostHalf {
     pub program: Program,
     /// Where it may take over.
     pub hand_overs: Vec<HandOver>,
+    /// Whether some packets cost the host less than before, even counting what it spends on taking a hand-over.
+    pub has_less_work: bool,
 }
 
 /// A place where the card leaves a packet to the host.
@@ -87,12 +89,9 @@ pub fn split(programs: &[Program], profile: &Profile, options: &Options) -> Resu
     }
 }
 
-/// Whether `program` calls a helper that only the host has, and that no port replaces.
-pub fn needs_host(program: &Program) -> bool {
-    program
-        .code
-        .iter()
-        .any(|(_, insn)| matches!(insn, Insn::CallHelper { helper } if halves::needs_host(helper)))
+/// Whether `program` makes a call that only the host can answer, and that no port replaces.
+pub fn needs_host(program: &Program, profile: &Profile) -> bool {
+    !halves::hosts_calls(program, profile).is_empty()
 }
 
 /// Where [`split`] would have each program hand over, if it would split any. This is quicker.
@@ -110,12 +109,37 @@ fn divide(programs: &[Program], profile: &Profile, options: &Options) -> Result<
     let mut splitters = Vec::new();
     for (program, view) in programs.iter().zip(&views) {
         let view = view.as_ref().ok_or_else(|| "it does not verify, or is too long".to_owned());
-        let splitter = view.and_then(|view| Splitter::new(view, &porting));
+        let splitter = view.and_then(|view| Splitter::new(view, &porting, profile));
         splitters.push(splitter.map_err(|reason| trial::cannot_split(program, &reason))?);
     }
     let mut division = Trials { splitters, maps: &porting.maps.0, profile, options }.run()?;
+    spare_tail_callees(programs, &division, options)?;
     linked.iter().for_each(|linked| linked.tell(&mut division.changes));
     Ok(division)
+}
+
+/// An array of programs that stays in the object cannot hold one that has become two.
+fn spare_tail_callees(programs: &[Program], division: &Division, options: &Options) -> Result<(), String> {
+    let hosts = || division.hosts.iter().flatten();
+    let stays = |map: MapId| {
+        !removes_unused_maps(options) || hosts().any(|host| host.program.used_maps().contains(&map))
+    };
+    for (program, _) in programs.iter().zip(&division.hosts).filter(|(_, host)| host.is_some()) {
+        let holds = |def: &MapDef| def.values.values().any(|name| *name == program.name);
+        if let Some((_, array)) =
+            (0..).map(MapId).zip(&program.maps).find(|&(map, def)| holds(def) && stays(map))
+        {
+            return Err(trial::cannot_split(
+                program,
+                &format!("tail calls enter it through `{}`", array.name),
+            ));
+        }
+    }
+    Ok(())
+}
+
+fn removes_unused_maps(options: &Options) -> bool {
+    options.port && options.foreign_maps.is_empty()
 }
 
 /// Makes the card's halves as small as they get, and gives all programs one list of maps.
@@ -141,9 +165,7 @@ fn finish(
     for (index, def) in maps.iter().enumerate() {
         let is_unused = !is_on_card(def) && !is_hosts(index);
         let is_needless = is_unused
-            && (def.name == SECRET_MAP
-                || def.constant_data().is_some()
-                || (options.port && options.foreign_maps.is_empty()));
+            && (def.name == SECRET_MAP || def.constant_data().is_some() || removes_unused_maps(options));
         if is_needless && def.name != SECRET_MAP {
             let (name, is_frozen) = (def.name.clone(), def.constant_data().is_some());
             changes.add(
@@ -176,6 +198,12 @@ fn finish(
             rename(&mut host.program, format!("{}_host", input.name));
             optimized.layout.add_split(&input.name);
         }
+    }
+    if hosts.iter().all(Option::is_none) {
+        // It is an ordinary object, all of whose maps a loader creates on the card.
+        let programs = Vec::from_iter(optimized.programs.iter().map(|result| result.program.clone()));
+        let afters = assess_together(&programs, profile, Kernel::Linux6_12);
+        optimized.programs.iter_mut().zip(afters).for_each(|(result, after)| result.after = after);
     }
     for ((input, result), host) in inputs.iter().zip(&mut optimized.programs).zip(&hosts) {
         result.comparison = match host {

@@ -7,6 +7,7 @@ use xdpfit_driver_model::assess_together;
 use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::Kernel;
 
+use super::cut::Gain;
 use super::halves::{Halves, Splitter};
 use super::sides::{self, Twins};
 use super::{HandOver, HostHalf, SECRET_MAP};
@@ -126,7 +127,11 @@ impl Trials<'_> {
 
         let changes = self.tell(&twins);
         let describe = |((splitter, halves), host): ((&Splitter<'_>, &Halves), Option<Emitted>)| {
-            Some(HostHalf { program: host?.program, hand_overs: splitter.hand_overs(halves) })
+            Some(HostHalf {
+                program: host?.program,
+                hand_overs: splitter.hand_overs(halves),
+                has_less_work: halves.gain == Gain::LessWork,
+            })
         };
         let hosts = self.splitters.iter().zip(&halves).zip(hosts).map(describe).collect();
         Ok(Division { maps: self.maps.to_vec(), cards: programs, card_options, hosts, twins, changes })
@@ -215,10 +220,13 @@ impl Trials<'_> {
         let excess =
             after.size.as_ref().map(|size| 1.0 - self.profile.code_store as f64 / f64::from(size.words));
         let (share, message) = match excess.filter(|&excess| excess > 0.0) {
-            Some(excess) => (excess + MARGIN, "the rest does not fit the code store"),
-            None => (BLIND_SHARE, "the driver refuses a longer half"),
+            Some(excess) => (excess + MARGIN, "the rest does not fit the code store".to_owned()),
+            None => {
+                let cause = after.findings.first().map(|finding| format!(", since {}", finding.message));
+                (BLIND_SHARE, format!("the driver refuses a longer half{}", cause.unwrap_or_default()))
+            }
         };
-        shorten(&mut self.splitters[index], halves, share, message)
+        shorten(&mut self.splitters[index], halves, share, &message)
     }
 
     fn tell(&self, twins: &Twins) -> Changes {

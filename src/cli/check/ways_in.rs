@@ -112,7 +112,7 @@ fn splits(
     options: &opt::Options,
     sample: Option<Sample<'_>>,
 ) -> Result<Vec<Option<Split>>> {
-    let Ok(Some((command, hand_overs))) = opt::preview_split(object, options) else { return Ok(Vec::new()) };
+    let Some((command, hand_overs)) = opt::preview_split(object, options) else { return Ok(Vec::new()) };
     let is_ported = command.contains("--port");
     let options = opt::Options { split: true, port: is_ported, approximate: is_ported, ..options.clone() };
     let halves = sample.and_then(|_| opt::optimize(object, &options).ok()?.object);

@@ -8,6 +8,7 @@ use std::ops::RangeBounds;
 use std::os::fd::AsFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
@@ -21,9 +22,17 @@ use super::terminal::{inert, safe};
 /// As many as the kernel follows.
 const MAX_LINKS: usize = 40;
 
-/// Standard output, for `writeln!(out, ...)?`. If the reader has gone, that error ends the command quietly.
+/// Whether a file is being written to standard output, as with `-o /dev/stdout`.
+static STDOUT_HOLDS_FILE: AtomicBool = AtomicBool::new(false);
+
+/// Standard output, for `writeln!(out, ...)?`, or standard error once a file has taken that. If the reader has gone,
+/// the error ends the command quietly.
 pub(crate) fn stdout() -> impl Write {
-    Named { writer: io::stdout().lock(), path: "standard output".into() }
+    let writer: Box<dyn Write> = match STDOUT_HOLDS_FILE.load(Ordering::Relaxed) {
+        true => Box::new(io::stderr().lock()),
+        false => Box::new(io::stdout().lock()),
+    };
+    Named { writer, path: "standard output".into() }
 }
 
 /// Prints the one document of `--format json`.
@@ -151,8 +160,11 @@ impl OutputFile {
                 let (file, temporary) = temporary_beside(&real)?;
                 (file, Some((temporary, real)))
             }
-            // These share their position with what is printed.
-            Destination::Descriptor(number) if number == "1" => (duplicate(io::stdout())?, None),
+            // A duplicate shares its position with the shell's descriptor.
+            Destination::Descriptor(number) if number == "1" => {
+                STDOUT_HOLDS_FILE.store(true, Ordering::Relaxed);
+                (duplicate(io::stdout())?, None)
+            }
             Destination::Descriptor(number) if number == "2" => (duplicate(io::stderr())?, None),
             Destination::Descriptor(_) | Destination::Stream => {
                 (File::options().append(true).open(path)?, None)

@@ -59,6 +59,9 @@ pub(crate) fn on_the_way_in(file: ObjectFile, profile: &Profile) -> Result<(Prog
              help: `make -C driver` in xdpfit's source builds the module; docs/precompiled.md says how to install it"
         ),
     }
+    if Carrier::find(file.program()?) != Ok(None) {
+        note("--jit compiles the program again; without it, the image that the object carries is loaded");
+    }
     let mut options = opt::Options::default();
     options.profile.clone_from(profile);
     let file = prepare(file, options, true)?;

@@ -12,13 +12,14 @@ use xdpfit_offload::{Assessment, Rule};
 
 use super::Args;
 use super::hand_over::{HandOverRow, Share};
+use crate::check::Checked;
 use crate::cli::common::options::Format;
 use crate::cli::common::output::stdout;
 use crate::cli::common::status::{Failure, Status};
 use crate::cli::common::terminal::{self, safe};
 use crate::cli::report::problem::Problem;
 use crate::opt::{self, Change, HostHalf, Outcome, Preview, Rewritten};
-use crate::{ObjectFile, Program};
+use crate::{ObjectFile, Profile, Program};
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -65,7 +66,7 @@ struct Row {
     insns_reached: usize,
     unreached: Vec<u32>,
     #[serde(skip)]
-    warning: Option<String>,
+    warnings: Vec<String>,
     /// The length of the host's half, if it was split.
     host_insns: Option<usize>,
     hand_overs: Vec<HandOverRow>,
@@ -112,7 +113,9 @@ impl Report {
         let mut seen = BTreeSet::new();
         notes.retain(|note| seen.insert(note.clone()));
 
-        let row = |(((input, result), preview), host)| Row::new(file.name(), input, result, preview, host);
+        let row = |(((input, result), preview), host)| {
+            Row::new(file.name(), input, result, preview, host, &options.profile)
+        };
         Self {
             file: file.name().to_owned(),
             written,
@@ -152,7 +155,7 @@ impl Report {
     }
 
     pub(super) fn show_warnings(&self) {
-        let warnings = self.programs.iter().filter(|_| self.written).filter_map(|row| row.warning.as_ref());
+        let warnings = self.programs.iter().filter(|_| self.written).flat_map(|row| &row.warnings);
         warnings.for_each(|warning| terminal::warning(safe(warning)));
     }
 
@@ -168,7 +171,7 @@ impl Report {
     pub(super) fn show(&self, args: &Args) -> Result<()> {
         for Row { name, result, .. } in &self.programs {
             for stage in &result.stages {
-                terminal::show(&format!("; {} after {}\n{}", safe(&stage.function), stage.step, stage.ir));
+                terminal::show(format!("; {} after {}\n{}", safe(&stage.function), stage.step, stage.ir));
             }
             for candidate in result.candidates.iter().filter(|_| args.verbose) {
                 terminal::note(format_args!("{}: {}", safe(name), safe(&candidate.to_string())));
@@ -216,6 +219,10 @@ fn hints(result: &Rewritten, file: &ObjectFile, options: &opt::Options) -> Vec<S
             !options.split && !result.is_fixed() && result.after.refusal.is_none(),
             "`--split` leaves to the host what the card cannot do".to_owned(),
         ),
+        (
+            options.split && !result.is_fixed() && file.programs().len() > 1,
+            "`--prog NAME` splits one program, and leaves out the others".to_owned(),
+        ),
         (breaks(Rule::MapCapacity), "`--max-entries MAP=ENTRIES` makes a map smaller".to_owned()),
         (
             options.port && has_array,
@@ -250,9 +257,22 @@ impl Row {
         result: Rewritten,
         preview: &Preview,
         host: Option<HostHalf>,
+        profile: &Profile,
     ) -> Self {
         let words = |assessment: &Assessment| assessment.image_size().map(|size| size.words);
         let problems = Problem::with_remedies(file, input, &result.before, &preview.remedies);
+        let mut diagnostics = problems_left(file, &result, problems);
+        if result.is_fixed() {
+            let mut surprises = Checked::new(result.program.clone(), result.after.clone(), profile).surprises;
+            surprises.retain(|finding| matches!(finding.rule, Rule::Redirect | Rule::Resize));
+            diagnostics.extend(Problem::of_surprises(file, &result.program, &surprises));
+        }
+        let no_relief = host.as_ref().filter(|host| !host.has_less_work).map(|_| {
+            format!(
+                "`{}` is so short that taking a hand-over may cost the host more than the card saves it",
+                input.name
+            )
+        });
         Self {
             file: file.to_owned(),
             name: input.name.clone(),
@@ -267,10 +287,10 @@ impl Row {
             insns_live: result.comparison.instructions,
             insns_reached: result.comparison.reached(),
             unreached: result.comparison.unreached.iter().map(|slot| slot.0).collect(),
-            warning: untested_code(input, &result.comparison),
+            warnings: untested_code(input, &result.comparison).into_iter().chain(no_relief).collect(),
             host_insns: host.as_ref().map(|host| host.program.code.len()),
             hand_overs: host.iter().flat_map(|host| &host.hand_overs).map(HandOverRow::new).collect(),
-            diagnostics: problems_left(file, &result, problems),
+            diagnostics,
             result,
         }
     }

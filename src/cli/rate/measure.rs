@@ -10,6 +10,7 @@ use xdpfit_bpf::Program;
 use xdpfit_driver_model::{Assessment, Rule, assess_together};
 use xdpfit_nfp::Profile;
 use xdpfit_nfp::rate::{Card, Limit, MIN_FRAME, Rate, Traffic, Work};
+use xdpfit_nfp_jit::Carrier;
 use xdpfit_verifier_sim::Kernel;
 use xdpfit_world::Contents;
 
@@ -236,7 +237,7 @@ impl Inputs<'_> {
             Code::of_jit(program, self.profile),
         ];
         let worst_packet = match codes.iter().flatten().next().filter(|_| self.finds_worst_packet) {
-            Some(code) => code.worst_packet(&maps_of(code.program(), entries)?),
+            Some(code) => self.worst_packet(code, entries)?,
             None => None,
         };
         let measure = |code: &Code<'_>| self.measure(code, file, entries, worst_packet.as_deref());
@@ -257,7 +258,26 @@ impl Inputs<'_> {
             rated.subject.diagnostics.push(problem);
         }
         rated.caveats = self.caveats(&rated, assessment);
+        if Carrier::find(program).is_ok_and(|found| found.is_some()) {
+            rated.caveats.push(
+                "the jit's figures are those of a plain `xdpfit jit`, not of the embedded image".into(),
+            );
+        }
         Ok(rated)
+    }
+
+    /// The slower of the packet that a search finds and the slowest of the capture.
+    fn worst_packet(&self, code: &Code<'_>, entries: &Contents) -> Result<Option<Vec<u8>>> {
+        let maps = maps_of(code.program(), entries)?;
+        let (found, mut meter) = (code.worst_packet(&maps), code.meter(maps).map_err(advise)?);
+        let mut timed = |packet: &[u8]| Some((meter.run(packet).ok()?.cycles, packet.to_vec()));
+        let mut worst = found.and_then(|packet| timed(&packet));
+        if let Some(mut capture) = self.pcap.map(Capture::open).transpose()? {
+            while let Some(packet) = capture.next_packet()? {
+                worst = worst.max(timed(packet.data));
+            }
+        }
+        Ok(worst.map(|(_, packet)| packet))
     }
 
     fn measure(

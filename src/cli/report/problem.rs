@@ -119,7 +119,7 @@ impl Problem {
         problems.extend(Self::of_surprises(
             file,
             program,
-            &Checked::new(program.clone(), assessment.clone()).surprises,
+            &Checked::new(program.clone(), assessment.clone(), profile).surprises,
         ));
         problems
     }

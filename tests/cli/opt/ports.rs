@@ -87,3 +87,31 @@ fn a_split_says_where_it_hands_over_and_is_refused_if_it_does_not_pay() {
     xdpfit!("opt", input, "-o", output, "--split", "--prog", "reflect").with_status(0);
     assert_eq!((programs(&output).len(), &*verdicts(&output)[0]), (1, "TX"));
 }
+
+#[test]
+fn a_change_of_length_that_the_card_cannot_promise_is_warned_of_and_left_to_the_host() {
+    let scratch = Scratch::new();
+    let (input, output) = (fixture("resizes"), scratch.path("out.o"));
+    for (name, fails_on_card) in [("fits", true), ("trims", false), ("wraps_twice", true), ("unwraps", true)]
+    {
+        let checked = xdpfit!("check", input, "--prog", name).with_status(0);
+        let rewritten = xdpfit!("opt", input, "-o", output, "--prog", name, "--alone").with_status(0);
+        assert_eq!(
+            [checked, rewritten].map(|run| run.stderr.contains("W0103")),
+            [fails_on_card; 2],
+            "{name}"
+        );
+        let split = xdpfit!("opt", input, "-o", output, "--prog", name, "--alone", "--split").with_status(0);
+        assert_eq!(
+            (programs(&output).len() == 2, split.stderr.contains("W0103")),
+            (fails_on_card, false),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_split_with_nothing_for_the_host_is_judged_with_its_unused_maps() {
+    let scratch = Scratch::new();
+    xdpfit!("opt", fixture("unused_map"), "-o", scratch.path("out.o"), "--split").fails(1, "E0401");
+}

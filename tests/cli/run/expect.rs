@@ -87,3 +87,11 @@ fn blessing_spares_a_file_of_another_kind() {
     xdpfit!("run", "filter", "--send", WEB, "--expect", file, "--bless").fails(2, "not a packet test");
     assert_eq!(read(&file), baseline.as_bytes());
 }
+
+#[test]
+fn any_protocol_can_follow_an_ipv6_header() {
+    for protocol in 0..=255 {
+        let frame = xdpfit::packet::build(&format!("ip ::1 > ::2 proto={protocol}")).unwrap();
+        assert_eq!((frame.len(), frame[20]), (54, protocol));
+    }
+}
