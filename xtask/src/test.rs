@@ -40,6 +40,8 @@ pub(crate) fn lint() -> Result<()> {
         let cargo = || {
             let mut cargo = Command::new("cargo");
             cargo.current_dir(folder).env("CARGO_TARGET_DIR", xdpfit_testkit::root().join("target"));
+            // Nothing is linked, so libFuzzer need not be compiled.
+            cargo.env("CUSTOM_LIBFUZZER_PATH", "/dev/null");
             cargo
         };
         run(cargo().args(["fmt", "--all", "--check"]))?;
