@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use xdpfit_bpf::{MapId, Program};
+use xdpfit_bpf::{MapId, MapKind, Program};
 
 use crate::plan::Pass;
 
@@ -42,4 +42,17 @@ pub struct Options {
     pub without: BTreeSet<Pass>,
     /// Whether to keep the IR after each step, in [`Rewritten::stages`](crate::rewrite::Rewritten::stages).
     pub keep_ir: bool,
+}
+
+impl Options {
+    /// What to try next if the port fails and the programs' one ring buffer is aya-log's. A log that does not fit the
+    /// card goes, as `bpf_printk` does.
+    pub(crate) fn without_log(&self, programs: &[Program]) -> Option<Self> {
+        let used = programs.iter().flat_map(|program| {
+            program.used_maps().into_iter().filter_map(|map| program.maps.get(map.index()))
+        });
+        let rings = Vec::from_iter(used.filter(|def| def.kind == MapKind::RINGBUF));
+        let only_logs = !rings.is_empty() && rings.iter().all(|def| def.name == "AYA_LOGS");
+        (self.port && !self.drop_events && only_logs).then(|| Self { drop_events: true, ..self.clone() })
+    }
 }

@@ -6,7 +6,7 @@
 
 use std::iter::zip;
 
-use xdpfit_bpf::{MapKind, Program, SourceLine};
+use xdpfit_bpf::{Program, SourceLine};
 use xdpfit_driver_model::assess_together;
 use xdpfit_nfp::Profile;
 use xdpfit_verifier_sim::Kernel;
@@ -75,21 +75,11 @@ impl Rewritten {
 pub fn optimize(programs: &[Program], profile: &Profile, options: &Options) -> Result<Optimized, Mismatch> {
     let works = |optimized: &Optimized| optimized.programs.iter().all(|result| result.after.works());
     let optimized = optimize_as_asked(programs, profile, options)?;
-    if works(&optimized) || !options.port || options.drop_events || !only_logs(programs) {
+    let Some(options) = options.without_log(programs).filter(|_| !works(&optimized)) else {
         return Ok(optimized);
-    }
-    // A log that does not fit the card goes, as `bpf_printk` does.
-    let silent = optimize_as_asked(programs, profile, &Options { drop_events: true, ..options.clone() })?;
+    };
+    let silent = optimize_as_asked(programs, profile, &options)?;
     Ok(if works(&silent) { silent } else { optimized })
-}
-
-/// Whether the one ring buffer that the programs use is aya-log's.
-fn only_logs(programs: &[Program]) -> bool {
-    let used = programs
-        .iter()
-        .flat_map(|program| program.used_maps().into_iter().filter_map(|map| program.maps.get(map.index())));
-    let rings = Vec::from_iter(used.filter(|def| def.kind == MapKind::RINGBUF));
-    !rings.is_empty() && rings.iter().all(|def| def.name == "AYA_LOGS")
 }
 
 fn optimize_as_asked(

@@ -102,9 +102,16 @@ fn co_re_is_named_with_the_way_round_it() {
 }
 
 #[test]
-fn a_rust_program_gets_the_advice_for_rust() {
-    let text = xdpfit!("check", "filter_log").fails(1, "`AYA_LOGS`").stderr;
-    assert!(text.contains("in Rust:") && !text.contains("in C:"), "{text}");
+fn a_rust_program_gets_the_advice_for_rust_and_a_way_in_without_its_log() {
+    let run = xdpfit!("check", "filter_log").fails(1, "`AYA_LOGS`");
+    assert!(run.stderr.contains("in Rust:") && !run.stderr.contains("in C:"), "{}", run.stderr);
+    assert!(run.stdout.contains("After `xdpfit opt --port`"), "{}", run.stdout);
+    // The built-in programs have no DWARF, so the library's own line is shown.
+    assert!(
+        run.stderr.lines().any(|line| line.contains("-->") && line.contains("/log.rs:")),
+        "{}",
+        run.stderr
+    );
 }
 
 #[test]
@@ -404,14 +411,6 @@ fn an_error_in_a_library_is_shown_at_the_users_own_call() {
     assert_eq!(column(problems, "line"), json!([20, 23]));
     assert_eq!(column(&column(problems, "library"), "line"), json!([12, 12]));
     xdpfit!("check", fixture("library.o")).fails(1, "library.c:20").fails(1, "/usr/include/clock.h:12");
-
-    // The built-in programs have no DWARF.
-    let program = &xdpfit!("check", "filter_log", "--format", "json").json()["programs"][0];
-    let files = column(&program["diagnostics"], "file");
-    assert!(
-        files.as_array().unwrap().iter().filter_map(Value::as_str).any(|file| file.ends_with("/log.rs")),
-        "{files}"
-    );
 }
 
 #[test]

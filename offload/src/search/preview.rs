@@ -183,6 +183,12 @@ fn rewrite(
         found.into_iter().map(|found| (found.emitted.program, found.emitted.origins)).unzip();
     porting.remove_unused(programs, &mut results, &options);
     let afters = assess_together(&results, profile, Kernel::Linux6_12);
+    if let Some(silent) = options.without_log(programs).filter(|_| !afters.iter().all(Assessment::works)) {
+        let (outcomes, obstacles) = rewrite(programs, assessments, profile, silent, remedy, goal);
+        if outcomes.iter().all(|(_, after)| after.works()) {
+            return (outcomes, obstacles);
+        }
+    }
     let emitted = results.into_iter().zip(origins).map(|(program, origins)| Emitted { program, origins });
     (emitted.zip(afters).collect(), obstacles)
 }
