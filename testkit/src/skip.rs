@@ -14,6 +14,11 @@ fn is_thorough() -> bool {
     is_set("XDPFIT_TEST_ALL") || is_set("CI")
 }
 
+/// Every `step`th of the `cases`, or all of them under `cargo xtask test --long`.
+pub fn sample<T>(step: usize, cases: impl IntoIterator<Item = T>) -> impl Iterator<Item = T> {
+    cases.into_iter().step_by(if is_set("XDPFIT_LONG") { 1 } else { step })
+}
+
 /// Says that the current test is skipped for want of `need`.
 pub fn announce(need: &str) {
     // Written directly, since the test harness would swallow `eprintln!`.

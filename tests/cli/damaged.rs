@@ -7,6 +7,7 @@ use fastrand::Rng;
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection};
 use serde_json::Value;
+use xdpfit_testkit::skip;
 
 use crate::check::{column, fixture, object};
 use crate::support::{Scratch, xdpfit};
@@ -52,7 +53,7 @@ fn every_damaged_object_gets_a_verdict_or_a_message() {
     let (scratch, mut rng, mut files) = (Scratch::new(), Rng::with_seed(4), Vec::new());
     for original in originals.map(|path| fs::read(path).unwrap()) {
         let parts = parts(&original);
-        for _ in 0..200 {
+        for _ in skip::sample(4, 0..200) {
             files.push(scratch.file(&format!("{}.o", files.len()), mutant(&original, &parts, &mut rng)));
         }
     }
@@ -66,7 +67,8 @@ fn every_damaged_object_gets_a_verdict_or_a_message() {
                 .json();
         let [checked, refused] =
             ["programs", "errors"].map(|list| column(&document[list], "file").as_array().unwrap().clone());
-        assert!(checked.len() > 300 && refused.len() > 100, "{} and {}", checked.len(), refused.len());
+        let percentages = [&checked, &refused].map(|list| 100 * list.len() / files.len());
+        assert!(percentages[0] > 30 && percentages[1] > 10, "{percentages:?}");
         for file in files.iter().map(|file| Value::from(file.to_str())) {
             assert_ne!(checked.contains(&file), refused.contains(&file), "{file}");
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 use xdpfit_bpf::{Interpreter, Reg};
-use xdpfit_testkit::{Case, Features, corpus, generate, pcap_of};
+use xdpfit_testkit::{Case, Features, corpus, generate, pcap_of, skip};
 use xdpfit_world::{Room, World};
 
 use crate::run::run_entry;
@@ -60,7 +60,7 @@ fn check_registers(name: &str, case: &Case, document: &Value) -> [usize; 2] {
 
 #[test]
 fn every_register_value_shown_for_the_corpus_is_the_interpreters() {
-    for entry in corpus::all().iter().filter(|entry| entry.cpu != "v2") {
+    for entry in skip::sample(3, corpus::all().iter().filter(|entry| entry.cpu != "v2")) {
         let case = entry.case();
         for level in [&[][..], &["-O0"]] {
             let arguments = ["--trace", "--registers", "--format=json", "--packet", &every_packet(&case)];
@@ -75,7 +75,8 @@ fn every_register_value_shown_for_the_corpus_is_the_interpreters() {
 fn every_register_value_shown_for_generated_programs_is_the_interpreters() {
     let scratch = Scratch::new();
     let mut total = 0;
-    for seed in 0..60 {
+    let seeds = Vec::from_iter(skip::sample(3, 0..60));
+    for &seed in &seeds {
         let case = generate(seed, Features::JIT);
         let (program, pcap) =
             (scratch.file("p.bpf", case.to_string()), scratch.file("p.pcap", pcap_of(&case.packets)));
@@ -96,7 +97,7 @@ fn every_register_value_shown_for_generated_programs_is_the_interpreters() {
         );
         total += check_registers(&format!("seed {seed}"), &case, &result.with_status(0).json())[0];
     }
-    assert!(total > 10_000, "only {total} values were shown");
+    assert!(total > 160 * seeds.len(), "only {total} values were shown");
 }
 
 #[test]

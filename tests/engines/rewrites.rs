@@ -55,7 +55,7 @@ fn the_corpus_is_fixed_and_fits() {
         assert!(words(&result) <= 2560 && result.packets_compared > 0, "{label}");
         (label, case, result)
     };
-    let results = Vec::from_iter(corpus::all().into_iter().map(fix));
+    let results = Vec::from_iter(skip::sample(3, corpus::all()).map(fix));
     check_images(&results);
 }
 
@@ -68,14 +68,14 @@ fn generated_programs_are_fixed() {
         (label, case, result)
     };
     // The last two spill the counter of a loop, which the verifier must still be able to follow.
-    let mut results = Vec::from_iter((0..60).chain([427, 1063]).map(rewrite));
+    let mut results = Vec::from_iter(skip::sample(4, 0..60).chain([427, 1063]).map(rewrite));
     results.retain(|(_, case, _)| !case.has_ragged_key());
     check_images(&results);
 }
 
 #[test]
 fn unrolled_loops_and_any_layout_keep_the_behaviour() {
-    for seed in 100..130 {
+    for seed in skip::sample(3, 100..130) {
         let (case, mut options) = (fixable(seed, Features::FIXABLE.statements).0, Options::default());
         let (unroll, executions) = drawn_speed(seed, &case.program);
         (options.unroll, options.executions) = (unroll, [(case.program.name.clone(), executions)].into());

@@ -20,7 +20,11 @@ use xdpfit_testkit::root;
 #[command(name = "cargo xtask")]
 enum Task {
     /// Install what is missing, then run the linters and every test
-    Test,
+    Test {
+        /// Run all the cases of the tests that otherwise take a sample
+        #[arg(long)]
+        long: bool,
+    },
     /// Run only the linters
     Lint,
     /// Measure the figures of the docs
@@ -42,7 +46,7 @@ enum Task {
 fn main() -> Result<()> {
     std::env::set_current_dir(root())?;
     match Task::parse() {
-        Task::Test => test::everything(),
+        Task::Test { long } => test::everything(long),
         Task::Lint => test::lint(),
         Task::Accuracy(args) => accuracy::measure(args),
         Task::Bench(args) => bench::measure(args),

@@ -13,7 +13,7 @@ use crate::setup;
 const NFP_REF: &str = "tests/nfp-ref/nfp-ref";
 const PYTHON_FILES: [&str; 3] = [NFP_REF, "testkit/c_programs.py", "xtask/paper_rates.py"];
 
-pub(crate) fn everything() -> Result<()> {
+pub(crate) fn everything(is_long: bool) -> Result<()> {
     setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
     thread::scope(|scope| {
         // Built here, once, rather than by whichever tests happen to start first. Much of it leaves a core idle.
@@ -26,9 +26,11 @@ pub(crate) fn everything() -> Result<()> {
     let mut tests = Command::new("cargo");
     tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
     tests.env("XDPFIT_TEST_ALL", "1").env("PATH", format!("{}:/usr/sbin:/sbin", env::var("PATH")?));
+    tests.env("XDPFIT_LONG", is_long.to_string());
     if !skip::is_root() {
         // Only the test binaries run as root; the build stays the user's.
-        let runner = r#"['sudo', '--preserve-env=XDPFIT_TEST_ALL,PATH,RUSTUP_HOME,RUSTUP_TOOLCHAIN']"#;
+        let runner =
+            r#"['sudo', '--preserve-env=XDPFIT_TEST_ALL,XDPFIT_LONG,PATH,RUSTUP_HOME,RUSTUP_TOOLCHAIN']"#;
         tests.args(["--config", &format!("target.'cfg(all())'.runner = {runner}")]);
     }
     run(&mut tests)

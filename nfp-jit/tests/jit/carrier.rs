@@ -64,8 +64,10 @@ fn generated_programs_reach_a_card_that_holds_other_maps() {
     }
     let cases = (0..).map(|seed| generate(seed, Features { rodata: false, statements: 12, ..Features::JIT }));
     let valid = cases.filter(|case| xdpfit_verifier_sim::verify(&case.program, &Default::default()).is_ok());
-    let cases: Vec<_> =
-        valid.filter_map(|case| Some((reference(&case)?, embedded(&case.program), case))).take(500).collect();
+    let cases: Vec<_> = valid
+        .filter_map(|case| Some((reference(&case)?, embedded(&case.program), case)))
+        .take(skip::sample(4, 0..500).count())
+        .collect();
     let programs = cases.iter().map(|(_, (program, _), _)| program);
     let offloads =
         nfp_ref::offload_programs_with(programs, &["--precompiled", "--maps-first", &OTHERS.to_string()]);

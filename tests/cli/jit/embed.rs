@@ -43,9 +43,9 @@ fn every_command_takes_an_object_with_an_image() {
     xdpfit!("opt", object, "-o", smaller).with_status(0);
     assert_eq!(Carrier::find(&first_program(&smaller)), Ok(None));
 
-    let before = first_program(&object).code;
-    xdpfit!("jit", object, "--embed", object).with_status(0);
-    assert_eq!(first_program(&object).code, before);
+    let again = scratch.path("again.o");
+    xdpfit!("jit", object, "--embed", again).with_status(0);
+    assert_eq!(first_program(&again).code, first_program(&object).code);
 }
 
 #[test]

@@ -4,9 +4,9 @@ use fastrand::Rng;
 use xdpfit_bpf::Insn;
 use xdpfit_nfp::Profile;
 use xdpfit_offload::rewrite::{Options, optimize};
-use xdpfit_testkit::Case;
 use xdpfit_testkit::differential::reference;
 use xdpfit_testkit::rewritten::compare;
+use xdpfit_testkit::{Case, skip};
 
 use super::{check_images, fixed};
 
@@ -69,7 +69,7 @@ fn check_each(name: &str, seeds: u64, port: bool, program: impl Fn(&mut Rng) -> 
         let result = fixed(&label, &case, port);
         (label, case, result)
     };
-    check_images(&Vec::from_iter((0..seeds).map(check)));
+    check_images(&Vec::from_iter(skip::sample(2, 0..seeds).map(check)));
 }
 
 fn checksum(random: &mut Rng) -> String {
@@ -191,7 +191,7 @@ fn unrolled_loops_are_rolled_up_when_the_program_is_too_long() {
     let mut profile = Profile::default();
     profile.code_store = 150;
     let mut results = Vec::new();
-    for seed in 0..24 {
+    for seed in skip::sample(3, 0..24) {
         let mut random = Rng::with_seed(seed);
         let case = case(&unrolled(&mut random), &mut random);
         let optimized = optimize(std::slice::from_ref(&case.program), &profile, &Options::default());
@@ -203,6 +203,6 @@ fn unrolled_loops_are_rolled_up_when_the_program_is_too_long() {
         results.push((format!("seed {seed}"), case, result));
     }
     let fitting = results.iter().filter(|(_, _, result)| result.after.works()).count();
-    assert!(fitting >= 18, "only {fitting} fit");
+    assert!(4 * fitting >= 3 * results.len(), "only {fitting} fit");
     check_images(&results);
 }

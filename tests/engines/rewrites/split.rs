@@ -6,7 +6,7 @@ use xdpfit_offload::rewrite::Options;
 use xdpfit_offload::split::{Split, is_hand_over, on_card, split};
 use xdpfit_testkit::differential::reference;
 use xdpfit_testkit::rewritten::{fixable, rewrite, with_program};
-use xdpfit_testkit::{Case, Fate};
+use xdpfit_testkit::{Case, Fate, skip};
 use xdpfit_world::{ProgramKind, Verdict};
 
 fn is_passed(fate: &Fate) -> bool {
@@ -39,7 +39,8 @@ fn assert_same(label: &str, case: &Case, found: &[Fate]) {
 #[test]
 fn generated_programs_are_split_and_no_packet_poses_as_a_hand_over() {
     let (mut splits, mut hand_overs) = (0, 0);
-    for seed in 0..20 {
+    let seeds = Vec::from_iter(skip::sample(2, 0..20));
+    for &seed in &seeds {
         let (mut case, port) = fixable(seed, 40);
         let (mut options, mut profile) = (Options::default(), Profile::default());
         let whole = rewrite(&case, port).unwrap().after.size.unwrap().words as usize;
@@ -58,5 +59,8 @@ fn generated_programs_are_split_and_no_packet_poses_as_a_hand_over() {
         case.packets.append(&mut forgeries);
         assert_same(&label, &case, &run_both(&case, &split).0);
     }
-    assert!(splits >= 5 && hand_overs >= 20, "{splits} programs handed {hand_overs} packets over");
+    assert!(
+        4 * splits >= seeds.len() && hand_overs >= seeds.len(),
+        "{splits} programs handed {hand_overs} packets over"
+    );
 }
