@@ -14,14 +14,18 @@ const NFP_REF: &str = "tests/nfp-ref/nfp-ref";
 const PYTHON_FILES: [&str; 3] = [NFP_REF, "testkit/c_programs.py", "xtask/paper_rates.py"];
 
 pub(crate) fn everything(is_long: bool) -> Result<()> {
-    setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
     thread::scope(|scope| {
-        // Built here, once, rather than by whichever tests happen to start first. Much of it leaves a core idle.
-        let machines = scope.spawn(|| run(setup::as_root(NFP_REF).arg("prepare")));
-        lint()?;
+        // Much of this leaves a core idle.
+        let machines = scope.spawn(|| {
+            setup::install(&[setup::TEST_PACKAGES, setup::CLANG_PACKAGES].concat())?;
+            // Built here, once, rather than by whichever tests happen to start first.
+            run(setup::as_root(NFP_REF).arg("prepare"))
+        });
+        lint_rust()?;
         run(Command::new("cargo").args(["test", "--workspace", "--locked", "--no-run"]))?;
         machines.join().expect("running a command does not panic")
     })?;
+    lint_python()?;
 
     let mut tests = Command::new("cargo");
     tests.args(["test", "--workspace", "--locked", "--no-fail-fast"]);
@@ -37,6 +41,10 @@ pub(crate) fn everything(is_long: bool) -> Result<()> {
 }
 
 pub(crate) fn lint() -> Result<()> {
+    lint_rust().and_then(|()| lint_python())
+}
+
+fn lint_rust() -> Result<()> {
     setup::rust_linters()?;
     for folder in [".", "xdp-prog", "fuzz"].into_iter().filter(|folder| Path::new(folder).exists()) {
         let cargo = || {
@@ -54,6 +62,10 @@ pub(crate) fn lint() -> Result<()> {
             .args(targets)
             .args(["--", "-D", "warnings"]))?;
     }
+    Ok(())
+}
+
+fn lint_python() -> Result<()> {
     run(Command::new(setup::python_tool("ruff")?).arg("check").args(PYTHON_FILES))?;
     let mypy = setup::python_tool("mypy")?;
     PYTHON_FILES.iter().try_for_each(|file| run(Command::new(&mypy).arg(file)))
