@@ -109,13 +109,19 @@ pub(crate) fn main(args: Args) -> Result<Status> {
         Batch::try_run(paths, &args.selection, |input| {
             let card = CardSide::new(input, &args.rules, &profile)?;
             let assessments = assess_together(&card.programs, &profile, args.kernel.kernel);
-            let optimized = if shows_opt { card.optimized(&profile) } else { vec![None; assessments.len()] };
-            let measure = |((program, assessment), optimized): ((_, _), Option<Program>)| Measured {
+            let optimize =
+                || if shows_opt { card.optimized(&profile) } else { vec![None; assessments.len()] };
+            let measure = |(program, assessment)| {
+                Measured::new(input.file, program, assessment, &profile, by, needs_driver)
+            };
+            let (optimized, measured) =
+                rayon::join(optimize, || Vec::from_iter(card.programs.iter().zip(&assessments).map(measure)));
+            let with_opt = |(measured, optimized): (_, Option<Program>)| Measured {
                 opt_insns: optimized
                     .and_then(|optimized| Some(assess(&optimized, &profile).image_size()?.words)),
-                ..Measured::new(input.file, program, &assessment, &profile, by, needs_driver)
+                ..measured
             };
-            Ok(card.programs.iter().zip(assessments).zip(optimized).map(measure).collect())
+            Ok(measured.into_iter().zip(optimized).map(with_opt).collect())
         })
     };
 

@@ -135,19 +135,22 @@ fn try_remedies(
 ) -> Vec<Preview> {
     let untried = |before: &Assessment| Preview { remedies: vec![None; before.findings.len()], way_in: None };
     let mut previews = Vec::from_iter(assessments.iter().map(untried));
-    let has_maps_or_helpers = |program: &Program| {
-        !program.maps.is_empty()
-            || assessments
-                .iter()
-                .flat_map(|before| &before.findings)
-                .any(|finding| matches!(finding.rule, Rule::UnsupportedHelper | Rule::ContextField))
+    let is_portable = |finding: &Finding| {
+        finding.map.is_some()
+            || matches!(finding.rule, Rule::UnsupportedHelper | Rule::ContextField | Rule::MapCapacity)
+    };
+    let has_maps_or_helpers = programs.iter().any(|program| !program.used_maps().is_empty())
+        || assessments.iter().flat_map(|before| &before.findings).any(is_portable);
+    // An approximate port only ever adds code.
+    let is_at_most_too_long = |after: &Assessment| {
+        after.refusal.is_none() && after.findings.iter().all(|finding| finding.rule == Rule::CodeStore)
     };
     for remedy in REMEDIES.into_iter().filter(|&remedy| remedy >= mildest) {
         let is_settled = previews
             .iter()
             .zip(assessments)
             .all(|(preview, before)| before.works() || preview.way_in.is_some());
-        if is_settled || (remedy != Remedy::Rewrite && !programs.iter().any(has_maps_or_helpers)) {
+        if is_settled || (remedy != Remedy::Rewrite && !has_maps_or_helpers) {
             break;
         }
         let (outcomes, _) = rewrite(programs, assessments, profile, options.clone(), remedy, Goal::Fixed);
@@ -163,6 +166,9 @@ fn try_remedies(
             {
                 *found = found.or(is_gone.then_some(remedy));
             }
+        }
+        if remedy == Remedy::Port && outcomes.iter().all(|(_, after)| is_at_most_too_long(after)) {
+            break;
         }
     }
     previews

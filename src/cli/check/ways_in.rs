@@ -14,8 +14,10 @@ use crate::compile::outlasts_jit;
 use crate::opt::{self, Preview};
 use crate::rate::Code;
 
-/// A longer program takes too long to compile or to split on the chance that it helps.
+/// A longer program takes too long to compile on the chance that it helps.
 const MAX_SLOTS: usize = 8192;
+/// The same for a split, which takes several rewrites.
+const MAX_SLOTS_TO_SPLIT: usize = 4096;
 
 #[derive(Default, Serialize)]
 pub(super) struct WaysIn {
@@ -79,7 +81,7 @@ pub(super) fn find(
 
     let is_stuck = |(checked, preview): (&Checked, &Preview)| {
         let is_refused_by_driver = !checked.assessment.offloadable() && checked.assessment.refusal.is_none();
-        is_refused_by_driver && preview.way_in.is_none() && checked.program.code.len() <= MAX_SLOTS
+        is_refused_by_driver && preview.way_in.is_none() && checked.program.code.len() <= MAX_SLOTS_TO_SPLIT
     };
     let splits = match is_worth_trying && checked.iter().zip(&previews).any(is_stuck) {
         true => splits(object, options, sample)?,
